@@ -1,0 +1,147 @@
+//! Blocks: immutable runs of changes in commit order, with the layouts that they were written under.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+use super::position::{Version, Watermark};
+use super::record::{Change, Entry, Op};
+use super::table::Table;
+
+/// A run of changes in commit order, and the watermark that they bring. Cloning shares the bytes.
+///
+/// A block may end inside a transaction; its watermark then stays below that transaction.
+/// A block with no changes only moves the watermark.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Block {
+    outline: Arc<Outline>,
+    bytes: Bytes,
+}
+
+/// All that is known of a block without its bytes. It stays in memory while they are on disk.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Outline {
+    pub tables: Vec<Arc<Table>>,
+    /// The versions of the first and the last change.
+    pub range: Option<(Version, Version)>,
+    pub watermark: Watermark,
+    /// Whether it holds just one change, which a sink gets through a call of its own.
+    pub alone: bool,
+}
+
+impl Outline {
+    /// The place in the log up to which a reader of this block has seen everything.
+    pub fn end(&self) -> Version {
+        self.range.map_or(self.watermark.end(), |(_, last)| last.max(self.watermark.end()))
+    }
+
+    /// Whether the last change's transaction goes on in a later block.
+    pub fn is_open(&self) -> bool {
+        self.end() > self.watermark.end()
+    }
+}
+
+impl Block {
+    /// What a block costs beyond its bytes, so that many small ones count against a budget too.
+    const OVERHEAD: usize = 256;
+
+    /// A block that only moves the watermark.
+    pub fn empty(watermark: Watermark) -> Self {
+        Packer::default().seal(watermark)
+    }
+
+    /// Joins an outline with the bytes that it was parted from.
+    pub(crate) fn from_parts(outline: Arc<Outline>, bytes: Bytes) -> Self {
+        Self { outline, bytes }
+    }
+
+    pub(crate) fn outline(&self) -> &Arc<Outline> {
+        &self.outline
+    }
+
+    pub(crate) fn bytes(&self) -> &Bytes {
+        &self.bytes
+    }
+
+    /// What it counts for in budgets and credits.
+    pub(crate) fn weight(&self) -> usize {
+        self.bytes.len() + Self::OVERHEAD
+    }
+
+    /// Every transaction up to here is complete once this block is read.
+    pub fn watermark(&self) -> &Watermark {
+        &self.outline.watermark
+    }
+
+    /// Whether it holds no change.
+    pub fn is_empty(&self) -> bool {
+        self.bytes.is_empty()
+    }
+
+    /// The changes as the source wrote them: an update that changes the key is one update.
+    #[inline]
+    pub fn changes(&self) -> impl Iterator<Item = Change<'_>> {
+        let mut rest = &self.bytes[..];
+        std::iter::from_fn(move || {
+            let (table, entry) = Entry::decode(&mut rest)?;
+            Some(Change { table: self.outline.tables.get(table)?, entry })
+        })
+    }
+
+    /// The operation of a block that stands alone.
+    pub(crate) fn lone_op(&self) -> Option<Op> {
+        self.changes().next().map(|change| change.op()).filter(|_| self.outline.alone)
+    }
+}
+
+/// Collects changes into one block.
+#[derive(Default)]
+pub(crate) struct Packer {
+    bytes: Vec<u8>,
+    tables: Vec<Arc<Table>>,
+    /// Each layout's index by its address, once there are too many to scan.
+    indexes: HashMap<usize, usize>,
+    range: Option<(Version, Version)>,
+    alone: bool,
+}
+
+impl Packer {
+    const SCAN_LIMIT: usize = 16;
+
+    pub fn len(&self) -> usize {
+        self.bytes.len()
+    }
+
+    #[inline]
+    pub fn push(&mut self, change: Change<'_>) {
+        let table = self.index_of(change.table);
+        let version = change.version();
+        change.entry.encode(table as u32, &mut self.bytes);
+        self.range = Some((self.range.map_or(version, |(first, _)| first), version));
+        self.alone = change.op().stands_alone();
+    }
+
+    #[inline]
+    fn index_of(&mut self, table: &Arc<Table>) -> usize {
+        if let Some(index) = self.tables.iter().take(Self::SCAN_LIMIT).position(|known| Arc::ptr_eq(known, table)) {
+            return index;
+        }
+        let next = self.tables.len();
+        let index =
+            if next < Self::SCAN_LIMIT { next } else { *self.indexes.entry(Arc::as_ptr(table).addr()).or_insert(next) };
+        if index == next {
+            self.tables.push(table.clone());
+        }
+        index
+    }
+
+    /// Ends the block, and leaves the packer empty.
+    pub fn seal(&mut self, watermark: Watermark) -> Block {
+        let Self { bytes, tables, range, alone, .. } = std::mem::take(self);
+        // Budgets count a block's length, so it must not hold spare capacity.
+        let bytes = bytes.into_boxed_slice().into();
+        Block { outline: Arc::new(Outline { tables, range, watermark, alone }), bytes }
+    }
+}

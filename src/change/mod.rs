@@ -1,0 +1,23 @@
+//! What flows from a source to a sink: positions, tables, values, changes and the blocks that carry them.
+
+mod block;
+mod builder;
+mod de;
+mod position;
+mod record;
+mod row;
+mod span;
+mod table;
+mod time;
+mod value;
+
+pub use block::Block;
+pub(crate) use block::{Outline, Packer};
+pub use builder::{BlockBuilder, Transaction};
+pub use position::{Position, Version, Watermark};
+pub use record::{Change, Op};
+pub use row::{Row, RowBuf};
+pub use span::{Epoch, Span, SpanId};
+pub use table::{Column, Table, TableId, TableName, Type};
+pub use time::{Date, Interval, Time, Timestamp};
+pub use value::{Array, Record, Value};

@@ -1,0 +1,41 @@
+//! Spans, the unit of order and of scheduling, and the epochs under which they are written.
+
+use std::fmt;
+use std::ops::RangeInclusive;
+
+use serde::{Deserialize, Serialize};
+
+use super::table::{TableId, TableName};
+
+/// A span's number within its changefeed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct SpanId(pub u64);
+
+impl fmt::Display for SpanId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "s{}", self.0)
+    }
+}
+
+/// A group of tables and a range of key hashes, whose changes arrive in commit order from one writer at a time.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Span {
+    /// Its number.
+    pub id: SpanId,
+    /// Its tables, named as they were when the changefeed took them on.
+    pub tables: Vec<(TableId, TableName)>,
+    /// The key hashes that it covers. A sink that keeps progress keys it by table and by this range.
+    pub hashes: RangeInclusive<u32>,
+}
+
+impl Span {
+    /// A span over every row of these tables.
+    pub fn whole(id: SpanId, tables: Vec<(TableId, TableName)>) -> Self {
+        Self { id, tables, hashes: 0..=u32::MAX }
+    }
+}
+
+/// A number that rises each time a span gets a new writer, across restarts too.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Epoch(pub u64);

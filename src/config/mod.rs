@@ -1,0 +1,37 @@
+//! What users write: URIs, changefeeds, table filters and settings.
+
+mod uri;
+
+use serde::{Deserialize, Serialize};
+pub use uri::Uri;
+
+use crate::error::Error;
+
+/// Which order a changefeed keeps, and so how many spans it has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Ordering {
+    /// Whole transactions in commit order, across tables: one span.
+    Transaction,
+    /// Commit order within each table: one span per table.
+    Table,
+    /// Commit order for each key.
+    Key,
+}
+
+/// The error for a `name` that is none of the `known` ones. It suggests the nearest.
+pub(crate) fn unknown(what: &str, name: &str, known: &[&str]) -> Error {
+    let remedy = match nearest(name, known.iter().copied()) {
+        Some(nearest) => format!("did you mean {nearest:?}?"),
+        None if known.is_empty() => "remove it".to_owned(),
+        None => format!("use one of {}", known.join(", ")),
+    };
+    Error::config(format!("unknown {what} {name:?}"), remedy)
+}
+
+/// The candidate that `name` is most likely a misspelling of.
+pub(crate) fn nearest<'a>(name: &str, candidates: impl Iterator<Item = &'a str>) -> Option<&'a str> {
+    let scored = candidates.map(|candidate| (strsim::normalized_damerau_levenshtein(name, candidate), candidate));
+    scored.filter(|(score, _)| *score >= 0.6).max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, candidate)| candidate)
+}

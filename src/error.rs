@@ -1,0 +1,118 @@
+//! The one error type: a cause, a remedy, and the smallest response that can work.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+/// The result of any Tidemill operation.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What went wrong and how to fix it. It never holds a secret.
+///
+/// Errors are plain data, because they travel in control messages and are stored with a failed changefeed.
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Error(Box<Detail>);
+
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+struct Detail {
+    kind: ErrorKind,
+    cause: String,
+    remedy: String,
+}
+
+/// The kind of an [`Error`]. A source or a sink classes its errors by choosing one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// A URI, setting, filter or request is wrong.
+    Config,
+    /// Credentials or privileges were refused.
+    Denied,
+    /// A server is not set up for the job, or a table cannot be captured as it is.
+    Prerequisite,
+    /// A source or sink cannot be reached, or did not answer in time.
+    Unavailable,
+    /// The source no longer holds changes that are still needed.
+    HistoryGone,
+    /// Only a copy of a table's rows could make the sink complete.
+    NeedsCopy,
+    /// A change cannot be decoded, converted or written.
+    Data,
+    /// The reader of a sink's output has gone, as after `| head`.
+    OutputClosed,
+    /// The data directory cannot be used.
+    DataDir,
+    /// The runtime has stopped, or an actor restarted while it served the request.
+    Interrupted,
+}
+
+/// How the runtime responds to an error.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Class {
+    /// Reconnect with backoff, and replay what was not acknowledged.
+    Retry,
+    /// Retrying cannot help: the changefeed fails and its checkpoint stands.
+    Halt,
+}
+
+impl Error {
+    /// An error with its cause, and the remedy as an instruction ("raise max_wal_senders").
+    pub fn new(kind: ErrorKind, cause: impl Into<String>, remedy: impl Into<String>) -> Self {
+        Self(Box::new(Detail { kind, cause: cause.into(), remedy: remedy.into() }))
+    }
+
+    pub(crate) fn config(cause: impl Into<String>, remedy: impl Into<String>) -> Self {
+        Self::new(ErrorKind::Config, cause, remedy)
+    }
+
+    pub(crate) fn data(cause: impl Into<String>, remedy: impl Into<String>) -> Self {
+        Self::new(ErrorKind::Data, cause, remedy)
+    }
+
+    /// What kind of error this is.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    /// What went wrong.
+    pub fn cause(&self) -> &str {
+        &self.0.cause
+    }
+
+    /// What to do about it.
+    pub fn remedy(&self) -> &str {
+        &self.0.remedy
+    }
+
+    /// The smallest response that can work.
+    pub fn class(&self) -> Class {
+        match self.kind() {
+            ErrorKind::Unavailable | ErrorKind::Interrupted => Class::Retry,
+            ErrorKind::Config
+            | ErrorKind::Denied
+            | ErrorKind::Prerequisite
+            | ErrorKind::HistoryGone
+            | ErrorKind::NeedsCopy
+            | ErrorKind::Data
+            | ErrorKind::OutputClosed
+            | ErrorKind::DataDir => Class::Halt,
+        }
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}. Fix: {}", self.cause().trim_end_matches('.'), self.remedy())
+    }
+}
+
+/// Reads like `Display`, because `fn main() -> Result<()>` prints this form.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}: {self}", self.kind())
+    }
+}
+
+impl std::error::Error for Error {}

@@ -1,0 +1,83 @@
+//! A run of one span's changes on its way to a sink or a host, and the acknowledgement that it is owed.
+
+use std::sync::Arc;
+
+use super::Lease;
+use crate::actor::{Permit, Ticket};
+use crate::change::{Block, Change, Watermark};
+use crate::error::Error;
+
+/// Changes of one span, in commit order.
+///
+/// Call [`ack`](Self::ack) once they are durable, from any thread and in any order: only the unbroken run of
+/// acknowledged batches counts. A batch that is dropped instead is delivered again, with all that followed it.
+/// Unacknowledged batches count against the changefeed's `memory-quota`, and at that limit no more arrive.
+#[must_use = "a batch that is dropped without `ack` is delivered again"]
+pub struct Batch {
+    lease: Arc<Lease>,
+    blocks: Vec<Block>,
+    watermark: Watermark,
+    // Declared before the ticket, so that the bytes are free by the time the dispatcher hears of it.
+    permit: Permit,
+    ticket: Ticket,
+}
+
+impl Batch {
+    pub(crate) fn new(lease: Arc<Lease>, blocks: Vec<Block>, permit: Permit, ticket: Ticket) -> Self {
+        let watermark = blocks.last().map(|block| block.watermark().clone()).unwrap_or_default();
+        Self { lease, blocks, watermark, permit, ticket }
+    }
+
+    /// The changes. An update that changes the key comes as a delete of the old key, then an insert whose
+    /// `before` names it. There may be none, in a batch that only ends a transaction.
+    #[inline]
+    pub fn changes(&self) -> impl Iterator<Item = Change<'_>> {
+        self.source_changes().flat_map(Change::events)
+    }
+
+    /// The changes as the source made them, for a sink that can update a key in place.
+    #[inline]
+    pub fn source_changes(&self) -> impl Iterator<Item = Change<'_>> {
+        self.blocks.iter().flat_map(Block::changes)
+    }
+
+    /// Whether the last change's transaction is complete. If not, it goes on in the span's next batch.
+    /// Within a batch, a transaction ends where [`Change::position`] changes.
+    pub fn ends_transaction(&self) -> bool {
+        self.blocks.last().is_none_or(|block| !block.outline().is_open())
+    }
+
+    /// With this batch the span has every transaction up to here.
+    pub fn watermark(&self) -> &Watermark {
+        &self.watermark
+    }
+
+    /// The span, and the epoch under which it is written.
+    pub fn lease(&self) -> &Lease {
+        &self.lease
+    }
+
+    /// False once an earlier batch was dropped or the span was opened again. These changes will then come
+    /// again in order, so a sink that queues batches must not write this one.
+    pub fn is_current(&self) -> bool {
+        self.ticket.is_current()
+    }
+
+    /// Reports the changes as durable.
+    pub fn ack(self) {
+        drop(self.permit);
+        self.ticket.ack();
+    }
+
+    /// Reports that the changes could not be written, after [`Sink::write`](super::Sink::write) has returned.
+    pub fn fail(self, error: Error) {
+        drop(self.permit);
+        self.ticket.fail(error);
+    }
+}
+
+impl std::fmt::Debug for Batch {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_list().entries(self.changes()).finish()
+    }
+}

@@ -1,0 +1,200 @@
+//! Where changes come from: the [`Source`] trait, and the built-in sources that implement it.
+
+#[cfg(feature = "postgres")]
+pub mod postgres;
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use serde::{Deserialize, Serialize};
+
+use crate::change::{Block, Position, TableId, TableName, Watermark};
+use crate::config::Uri;
+use crate::error::{Error, Result};
+
+/// A database's commit log. One value serves all changefeeds on that log.
+///
+/// The runtime calls it from its own threads, each inside a Tokio runtime, and may drop any call at its
+/// deadline. An [`Unavailable`](crate::ErrorKind::Unavailable) error is retried, so a source reconnects by itself
+/// on the next call. `capture`, `audit`, `release` and `remove` never overlap one another.
+#[async_trait]
+pub trait Source: Send + Sync + 'static {
+    /// Names the log, for people too, and the same whichever address or role reaches it. It is stored with the
+    /// checkpoints and checked before they are used. It changes nothing, and is called often.
+    async fn identify(&self) -> Result<String>;
+
+    /// The user's tables. It changes nothing.
+    async fn tables(&self) -> Result<Vec<TableInfo>>;
+
+    /// The newest position: every transaction committed before the call is at or below it, every later one is
+    /// above it, and a stream's watermark reaches it even if nothing more is written.
+    async fn head(&self) -> Result<Watermark>;
+
+    /// Where the first changefeed on this source starts. A source that takes over another consumer's place in the
+    /// log gives that place.
+    async fn first_start(&self) -> Result<Watermark> {
+        self.head().await
+    }
+
+    /// Makes the log carry these tables too, and starts to hold its history. Gives one [`Capture`] for each.
+    ///
+    /// After an error the runtime calls `audit` or `remove`, which undo whatever was done.
+    async fn capture(&self, tables: &[TableId]) -> Result<Vec<Capture>> {
+        Ok(tables.iter().map(|&table| Capture { table, since: Position::ZERO, stamp: String::new() }).collect())
+    }
+
+    /// Checks that the log still carries these tables without a break, and stops carrying all others.
+    /// A dropped table is no break.
+    ///
+    /// It runs about once a second, and a checkpoint is stored only after a clean audit that began after it.
+    async fn audit(&self, captures: &[Capture]) -> Result<Vec<Finding>> {
+        let _ = captures;
+        Ok(Vec::new())
+    }
+
+    /// Streams every captured table's transactions above `request.after`. If the log no longer has all of them,
+    /// fails with [`HistoryGone`](crate::ErrorKind::HistoryGone).
+    async fn read(&self, request: ReadRequest) -> Result<Box<dyn ChangeStream>>;
+
+    /// Reads a run of a table's present rows.
+    async fn copy_chunk(&self, request: ChunkRequest) -> Result<Chunk>;
+
+    /// No read will start below `upto` again, so the source may forget what lies at or below it.
+    async fn release(&self, upto: &Watermark) -> Result<()>;
+
+    /// The last changefeed is gone and its streams are dropped: removes all that `capture` made. May be repeated.
+    async fn remove(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// The runtime is done with this value and has dropped its streams: passes on the last `release`, and
+    /// disconnects.
+    async fn close(&self) {}
+}
+
+/// Makes the [`Source`] for a URI. A closure will do.
+pub trait SourceFactory: Send + Sync + 'static {
+    /// Checks the URI, and does no I/O: a stored changefeed is loaded even while its source is down.
+    fn source(&self, context: &SourceContext) -> Result<Arc<dyn Source>>;
+}
+
+impl<F, S> SourceFactory for F
+where
+    F: Fn(&SourceContext) -> Result<S> + Send + Sync + 'static,
+    S: Source,
+{
+    fn source(&self, context: &SourceContext) -> Result<Arc<dyn Source>> {
+        Ok(Arc::new(self(context)?))
+    }
+}
+
+/// What a [`SourceFactory`] is told.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct SourceContext {
+    /// The source's URI.
+    pub uri: Uri,
+    /// The id of the data directory: 12 hexadecimal digits, for naming what the source creates.
+    pub owner: String,
+    /// If false, the runtime stores nothing, and the source must hold no history once the process is gone.
+    pub durable: bool,
+}
+
+impl SourceContext {
+    /// A context, for driving a source without a runtime.
+    pub fn new(uri: Uri, owner: impl Into<String>, durable: bool) -> Self {
+        Self { uri, owner: owner.into(), durable }
+    }
+}
+
+/// A table that a source has.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct TableInfo {
+    /// Its stable identity.
+    pub id: TableId,
+    /// Its name today.
+    pub name: TableName,
+    /// Why it cannot be captured as it is, and the fix.
+    pub obstacle: Option<Error>,
+}
+
+/// A source's promise to carry a table in its log. The runtime stores it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Capture {
+    /// The table.
+    pub table: TableId,
+    /// The log has all of the table's changes above this position. It is never above a later [`Source::head`].
+    pub since: Position,
+    /// Whatever the source needs to recognize a break later.
+    pub stamp: String,
+}
+
+/// What an audit has to say about one capture.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Finding {
+    /// It is unbroken, and this is its new stamp.
+    Restamped(TableId, String),
+    /// Changes may be missing. The table's changefeeds fail with this error, which names it.
+    Broken(TableId, Error),
+}
+
+/// Where a stream starts.
+#[derive(Clone, Debug)]
+pub struct ReadRequest {
+    /// A watermark from this source, or one with no token where the user named a position.
+    pub after: Watermark,
+    /// False for the one live stream. True for any number of further ones, which serve changefeeds that are
+    /// behind it and are dropped once these have caught up.
+    pub catch_up: bool,
+}
+
+/// A source's transactions in commit order.
+#[async_trait]
+pub trait ChangeStream: Send + 'static {
+    /// Waits for the next event, and fails if the source has gone silent.
+    ///
+    /// Under back-pressure the next call may be hours away, and the stream must survive that in flat memory.
+    /// After an error, or a call that was dropped, the stream is dropped too.
+    async fn next(&mut self) -> Result<Event>;
+}
+
+/// What a [`ChangeStream`] gives.
+#[derive(Clone, Debug)]
+pub enum Event {
+    /// Changes, a watermark, or both; see [`BlockBuilder`](crate::BlockBuilder).
+    Block(Block),
+    /// A transaction did something to a table that changes cannot express. It must come before any watermark at
+    /// or above `position`. The changefeeds that need that transaction fail; the others carry on.
+    Broken {
+        /// The table.
+        table: TableId,
+        /// The transaction.
+        position: Position,
+        /// What they fail with. It names the table.
+        error: Error,
+    },
+}
+
+/// Which rows to copy.
+#[derive(Clone, Debug)]
+pub struct ChunkRequest {
+    /// The table.
+    pub table: TableId,
+    /// The `next` of the chunk before; none for the first.
+    pub after: Option<String>,
+    /// The most rows to read.
+    pub max_rows: usize,
+}
+
+/// A run of a table's rows, all read from one snapshot.
+#[derive(Clone, Debug)]
+pub struct Chunk {
+    /// The rows, as [`Read`](crate::Op::Read) changes that look as streamed ones do.
+    pub blocks: Vec<Block>,
+    /// No transaction above this position is in the snapshot.
+    pub position: Position,
+    /// The source's description of which transactions the snapshot saw; empty if it saw all up to `position`.
+    pub snapshot: String,
+    /// Where the next chunk starts; none after the last.
+    pub next: Option<String>,
+}
