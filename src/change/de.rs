@@ -1,1 +1,0 @@
-//! Rows as serde types.
