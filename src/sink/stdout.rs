@@ -1,1 +1,139 @@
-//! `stdout://`.
+//! `stdout://`: one message per line.
+//!
+//! A thread of its own encodes and writes, so a full pipe holds up no node. Nobody joins that thread, so a full pipe
+//! does not keep the process from exiting either. Its queue holds only batches, which the memory quota bounds.
+
+use std::io::{self, Write};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use async_trait::async_trait;
+use crossbeam_channel::{Receiver, Sender};
+use parking_lot::Mutex;
+
+use super::{Batch, Sink, SinkContext};
+use crate::codec::{Encoder, Origin, Protocol};
+use crate::error::{Error, ErrorKind, Result};
+
+/// Lines are written once they fill a pipe's usual buffer.
+const CHUNK_BYTES: usize = 64 << 10;
+
+pub(crate) fn sink(context: &SinkContext) -> Result<impl Sink + use<>> {
+    Ok(Stdout::new(local_encoder(context)?, || io::stdout().lock()))
+}
+
+impl SinkContext {
+    pub(super) fn origin(&self) -> Origin<'_> {
+        Origin { changefeed: &self.changefeed, scheme: &self.source_scheme, database: &self.source_database }
+    }
+}
+
+/// The encoder for a sink whose URI names a protocol and nothing else.
+pub(super) fn local_encoder(context: &SinkContext) -> Result<Encoder> {
+    let uri = &context.uri;
+    uri.allow_params(&["protocol"])?;
+    if !uri.hosts().is_empty() || !uri.path().is_empty() {
+        let scheme = uri.scheme();
+        let remedy = format!("write it as {scheme}:// or {scheme}://?protocol=debezium");
+        return Err(Error::config(format!("{scheme}:// takes no host or path"), remedy));
+    }
+    Ok(Encoder::new(Protocol::of(uri)?, context.origin()))
+}
+
+struct Stdout<L> {
+    queue: Sender<Batch>,
+    closed: Arc<AtomicBool>,
+    /// The thread's part, until the first batch starts it.
+    unstarted: Mutex<Option<Printer<L>>>,
+}
+
+struct Printer<L> {
+    queue: Receiver<Batch>,
+    closed: Arc<AtomicBool>,
+    encoder: Encoder,
+    /// Gives the output, which no other printer can write to until it is dropped.
+    lock: L,
+    lines: Vec<u8>,
+}
+
+impl<L> Stdout<L> {
+    fn new(encoder: Encoder, lock: L) -> Self {
+        let ((sender, queue), closed) = (crossbeam_channel::unbounded(), Arc::<AtomicBool>::default());
+        let printer = Printer { queue, closed: closed.clone(), encoder, lock, lines: Vec::new() };
+        Self { queue: sender, closed, unstarted: Mutex::new(Some(printer)) }
+    }
+}
+
+#[async_trait]
+impl<L: Fn() -> W + Send + 'static, W: Write> Sink for Stdout<L> {
+    async fn write(&self, batch: Batch) -> Result<()> {
+        let stopped = |cause| Error::new(ErrorKind::Interrupted, cause, "if it persists, check the limit on threads");
+        if let Some(printer) = self.unstarted.lock().take() {
+            let thread = std::thread::Builder::new().name("tidemill-stdout".into()).spawn(|| printer.run());
+            thread.map_err(|error| stopped(format!("cannot start the thread for standard output: {error}")))?;
+        }
+        self.queue.send(batch).map_err(|_| stopped("the thread for standard output has stopped".into()))
+    }
+
+    async fn close(&self) {
+        self.closed.store(true, Ordering::Release);
+    }
+}
+
+impl<L: Fn() -> W, W: Write> Printer<L> {
+    fn run(mut self) {
+        // After a failure nothing more is written: it would follow a hole, or half a line.
+        let mut failure = None;
+        while let Ok(batch) = self.queue.recv() {
+            match failure.take().map_or_else(|| self.print(&batch), Err) {
+                Ok(true) => batch.ack(),
+                Ok(false) => drop(batch),
+                Err(error) => batch.fail(failure.insert(error).clone()),
+            }
+        }
+    }
+
+    /// False if the batch was given up.
+    fn print(&mut self, batch: &Batch) -> Result<bool> {
+        self.encoder.start_batch();
+        for change in batch.changes() {
+            if self.encoder.value(change, &mut self.lines) {
+                self.lines.push(b'\n');
+            }
+            if self.lines.len() >= CHUNK_BYTES && !self.flush(batch)? {
+                return Ok(false);
+            }
+        }
+        self.flush(batch)
+    }
+
+    fn flush(&mut self, batch: &Batch) -> Result<bool> {
+        let mut output = (self.lock)();
+        // Asked under the lock, so that these lines cannot follow those of a writer that has taken the span over.
+        let is_wanted = batch.is_current() && !self.closed.load(Ordering::Acquire);
+        let written = if is_wanted { write_fully(&mut output, &self.lines) } else { Ok(()) };
+        Encoder::recycle(&mut self.lines);
+        written.map(|()| is_wanted).map_err(|error| match error.kind() {
+            io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset => {
+                Error::new(ErrorKind::OutputClosed, "standard output was closed", "keep its reader running")
+            }
+            _ => Error::data(format!("cannot write to standard output: {error}"), "check where it leads, then resume"),
+        })
+    }
+}
+
+/// Writes and flushes, also where the parent process has left the output non-blocking.
+fn write_fully(output: &mut impl Write, mut bytes: &[u8]) -> io::Result<()> {
+    loop {
+        let step = if bytes.is_empty() { output.flush().map(|()| None) } else { output.write(bytes).map(Some) };
+        match step {
+            Ok(None) => return Ok(()),
+            Ok(Some(0)) => return Err(io::ErrorKind::WriteZero.into()),
+            Ok(Some(count)) => bytes = bytes.get(count..).unwrap_or_default(),
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => std::thread::sleep(Duration::from_millis(2)),
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            Err(error) => return Err(error),
+        }
+    }
+}
