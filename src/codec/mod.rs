@@ -9,12 +9,14 @@ mod layouts;
 mod scalar;
 #[cfg(test)]
 pub(crate) mod testing;
+#[cfg(test)]
+mod tests;
 
 use debezium::Debezium;
 use json::Json;
 pub(crate) use layouts::LayoutCache;
 
-use crate::change::Change;
+use crate::change::{Change, Position};
 use crate::config::{Uri, unknown};
 use crate::error::Result;
 
@@ -102,7 +104,7 @@ impl Encoder {
 }
 
 /// What tells one transaction's fragments from another's.
-type TransactionKey = (crate::change::Position, i64, u64);
+type TransactionKey = (Position, i64, u64);
 
 #[inline]
 fn transaction_key(change: Change<'_>) -> Option<TransactionKey> {

@@ -137,3 +137,82 @@ fn write_fully(output: &mut impl Write, mut bytes: &[u8]) -> io::Result<()> {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::io::{BufRead, BufReader, PipeReader, PipeWriter};
+
+    use parking_lot::MutexGuard;
+
+    use super::*;
+    use crate::codec::testing::{Feeder, context};
+
+    struct Locked(MutexGuard<'static, PipeWriter>);
+
+    impl Write for Locked {
+        fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+            // Short and refused writes, as a non-blocking pipe makes them.
+            match fastrand::u8(..50) {
+                0 => Err(io::ErrorKind::WouldBlock.into()),
+                _ => self.0.write(&bytes[..bytes.len().min(5000)]),
+            }
+        }
+
+        fn flush(&mut self) -> io::Result<()> {
+            Ok(())
+        }
+    }
+
+    /// Sinks that share one pipe.
+    fn piped<const N: usize>() -> ([impl Sink; N], PipeReader) {
+        let (reader, writer) = io::pipe().unwrap();
+        let writer: &Mutex<_> = Box::leak(Box::new(Mutex::new(writer)));
+        let sink = |()| Stdout::new(local_encoder(&context("stdout://")).unwrap(), || Locked(writer.lock()));
+        ([(); N].map(sink), reader)
+    }
+
+    fn ids(reader: PipeReader) -> impl Iterator<Item = i64> {
+        let id = |line: String| line.parse::<serde_json::Value>().unwrap()["key"]["id"].as_i64().unwrap();
+        BufReader::new(reader).lines().map(move |line| id(line.unwrap()))
+    }
+
+    #[tokio::test]
+    async fn a_full_pipe_blocks_no_caller_and_lines_never_interleave() {
+        let ((sinks, reader), mut feeders) = (piped::<2>(), [Feeder::new(), Feeder::new()]);
+        sinks[0].write(feeders[0].batch(0..2000, "a")).await.unwrap();
+        sinks[1].write(feeders[1].batch(2000..4000, "b")).await.unwrap();
+        assert!(feeders.iter().all(|feeder| !feeder.prefix.is_settled()));
+        let (first, second): (Vec<_>, Vec<_>) = ids(reader).take(4000).partition(|&id| id < 2000);
+        assert_eq!([first, second].concat(), Vec::from_iter(0..4000));
+        for feeder in &mut feeders {
+            assert_eq!((feeder.settle().await, feeder.acked), (None, 1));
+        }
+    }
+
+    #[tokio::test]
+    async fn superseded_batches_and_those_after_close_are_not_printed() {
+        let ([closed, open], reader) = piped();
+        let (mut old, mut new) = (Feeder::new(), Feeder::new());
+        closed.close().await;
+        closed.write(old.batch([1], "x")).await.unwrap();
+        assert_eq!((old.settle().await, old.acked), (None, 0));
+        open.write(old.batch([2], "x")).await.unwrap();
+        open.write(new.batch([3], "x")).await.unwrap();
+        assert_eq!(ids(reader).next(), Some(3));
+    }
+
+    #[tokio::test]
+    async fn a_closed_pipe_is_named_as_such() {
+        let (([sink], reader), mut feeder) = (piped(), Feeder::new());
+        drop(reader);
+        sink.write(feeder.batch([1], "x")).await.unwrap();
+        assert_eq!((feeder.settle().await.unwrap().kind(), feeder.acked), (ErrorKind::OutputClosed, 0));
+    }
+
+    #[test]
+    fn the_uri_takes_only_a_protocol() {
+        for uri in ["stdout://file.json", "stdout:///file.json", "stdout://?protocl=json", "stdout://?protocol=avro"] {
+            assert_eq!(sink(&context(uri)).err().unwrap().kind(), ErrorKind::Config);
+        }
+    }
+}
