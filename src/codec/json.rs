@@ -92,10 +92,7 @@ impl Layout {
         for (index, _, value) in row.indexed() {
             match (value, self.names.get(index)) {
                 (Value::Unchanged | Value::Absent, _) | (_, None) => is_whole = false,
-                (_, Some(name)) => {
-                    write_value(out.raw(name), value);
-                    out.push(b',');
-                }
+                (_, Some(name)) => write_value(out.raw(name), value).push(b','),
             }
         }
         is_whole
@@ -131,7 +128,7 @@ impl Stamp {
 
 /// A value in this protocol's form. Other protocols fall back on it where they have none of their own.
 #[inline]
-pub(super) fn write_value(out: &mut Vec<u8>, value: Value<'_>) {
+pub(super) fn write_value<'o>(out: &'o mut Vec<u8>, value: Value<'_>) -> &'o mut Vec<u8> {
     match value {
         Value::Null | Value::Unchanged | Value::Absent => out.raw("null"),
         Value::Bool(value) => out.raw(if value { "true" } else { "false" }),
@@ -142,12 +139,11 @@ pub(super) fn write_value(out: &mut Vec<u8>, value: Value<'_>) {
         Value::Decimal(text) | Value::Text(text) => out.string(text),
         Value::Bytes(bytes) => out.base64(bytes),
         Value::Json(document) => on_one_line(out, document.as_bytes()),
-        Value::Array(_) => return nested(out, value, &write_value),
+        Value::Array(_) => nested(out, value, &write_value),
         Value::Record(record) => {
             out.push(b'{');
             for (name, value) in record.iter() {
-                write_value(out.string(name).raw(":"), value);
-                out.push(b',');
+                write_value(out.string(name).raw(":"), value).push(b',');
             }
             out.close(b'}')
         }
@@ -162,7 +158,7 @@ pub(super) fn write_value(out: &mut Vec<u8>, value: Value<'_>) {
             Some(iso) => out.iso(&iso),
             None => out.raw("null"),
         },
-    };
+    }
 }
 
 /// In valid JSON a raw line break is only ever white space, so the document need not be parsed, which could round it.

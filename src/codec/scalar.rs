@@ -126,16 +126,7 @@ fn escape(out: &mut Vec<u8>, special: u8) {
 }
 
 /// Writes an array as nested lists, with its lower bounds unless they are all 1. `element` writes what is no array.
-pub(super) fn nested<'a>(out: &mut Vec<u8>, value: Value<'a>, element: &impl Fn(&mut Vec<u8>, Value<'a>)) {
-    fn lists<'a>(out: &mut Vec<u8>, value: Value<'a>, depth: usize, element: &impl Fn(&mut Vec<u8>, Value<'a>)) {
-        let (Value::Array(array), 1..) = (value, depth) else { return nested(out, value, element) };
-        out.push(b'[');
-        for value in array.iter() {
-            lists(out, value, depth - 1, element);
-            out.push(b',');
-        }
-        out.close(b']');
-    }
+pub(super) fn nested<'o>(out: &'o mut Vec<u8>, value: Value<'_>, element: &Element<'_>) -> &'o mut Vec<u8> {
     let Value::Array(array) = value else { return element(out, value) };
     let Some(shape) = Shape::of(array) else { return lists(out, value, 1, element) };
     out.raw("{").string(Shape::BOUNDS).raw(":[");
@@ -143,8 +134,19 @@ pub(super) fn nested<'a>(out: &mut Vec<u8>, value: Value<'a>, element: &impl Fn(
         out.int(bound).push(b',');
     }
     out.close(b']').raw(",").string(Shape::ELEMENTS).push(b':');
-    lists(out, value, shape.depth, element);
-    out.push(b'}');
+    lists(out, value, shape.depth, element).raw("}")
+}
+
+type Element<'f> = dyn for<'o> Fn(&'o mut Vec<u8>, Value<'_>) -> &'o mut Vec<u8> + 'f;
+
+/// Writes `depth` dimensions without their bounds.
+fn lists<'o>(out: &'o mut Vec<u8>, value: Value<'_>, depth: usize, element: &Element<'_>) -> &'o mut Vec<u8> {
+    let (Value::Array(array), 1..) = (value, depth) else { return nested(out, value, element) };
+    out.push(b'[');
+    for value in array.iter() {
+        lists(out, value, depth - 1, element).push(b',');
+    }
+    out.close(b']')
 }
 
 #[cfg(test)]

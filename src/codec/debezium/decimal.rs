@@ -10,17 +10,11 @@ const SMALL_DIGITS: usize = 38;
 /// Writes a number at its column's scale. Without one, or where it would round, the number brings its own.
 /// What is no number stays a string.
 #[inline]
-pub(super) fn write(out: &mut Vec<u8>, text: &str, scale: Option<i16>) {
-    let Some(number) = Decimal::parse(text) else {
-        out.string(text);
-        return;
-    };
+pub(super) fn write<'o>(out: &'o mut Vec<u8>, text: &str, scale: Option<i16>) -> &'o mut Vec<u8> {
+    let Some(number) = Decimal::parse(text) else { return out.string(text) };
     match scale.and_then(|scale| number.at_scale(scale)) {
         Some(number) => number.write_unscaled(out),
-        None => {
-            number.write_unscaled(out.raw(r#"{"scale":"#).int(number.fraction.len()).raw(r#","value":"#));
-            out.push(b'}');
-        }
+        None => number.write_unscaled(out.raw(r#"{"scale":"#).int(number.fraction.len()).raw(r#","value":"#)).raw("}"),
     }
 }
 
@@ -54,21 +48,20 @@ impl<'a> Decimal<'a> {
     }
 
     #[inline]
-    fn write_unscaled(self, out: &mut Vec<u8>) {
+    fn write_unscaled(self, out: &mut Vec<u8>) -> &mut Vec<u8> {
         let whole = if self.whole == b"0" { &[] } else { self.whole };
         let digits = whole.iter().chain(self.fraction).map(|digit| digit - b'0');
         let digits = digits.chain(std::iter::repeat_n(0, self.padding));
         if whole.len() + self.fraction.len() + self.padding > SMALL_DIGITS {
             let sign = if self.negative { Sign::Minus } else { Sign::Plus };
             let number = BigInt::from_radix_be(sign, &digits.collect::<Vec<_>>(), 10).unwrap_or_default();
-            out.base64(&number.to_signed_bytes_be());
-            return;
+            return out.base64(&number.to_signed_bytes_be());
         }
         let magnitude = digits.fold(0, |number: i128, digit| number * 10 + i128::from(digit));
         let number = if self.negative { -magnitude } else { magnitude };
         // One of the leading bits must stay, as the sign.
         let sign_bits = if number < 0 { number.leading_ones() } else { number.leading_zeros() };
-        out.base64(&number.to_be_bytes()[(sign_bits as usize - 1) / 8..]);
+        out.base64(&number.to_be_bytes()[(sign_bits as usize - 1) / 8..])
     }
 }
 

@@ -48,19 +48,19 @@ impl Logical {
     }
 
     #[inline]
-    pub fn write(&self, out: &mut Vec<u8>, value: Value<'_>) {
+    pub fn write<'o>(&self, out: &'o mut Vec<u8>, value: Value<'_>) -> &'o mut Vec<u8> {
         match (value, self) {
             (Value::Int(number), _) => out.int(number),
             (Value::Text(text), Self::Plain) | (Value::Json(text), _) => out.string(text),
-            (Value::Decimal(text), Self::Decimal { scale }) => return decimal::write(out, text, *scale),
+            (Value::Decimal(text), Self::Decimal { scale }) => decimal::write(out, text, *scale),
             (Value::Timestamp(at), _) => self.write_micros(out, at.unix_micros()),
-            _ => return self.write_rare(out, value),
-        };
+            _ => self.write_rare(out, value),
+        }
     }
 
-    fn write_rare(&self, out: &mut Vec<u8>, value: Value<'_>) {
+    fn write_rare<'o>(&self, out: &'o mut Vec<u8>, value: Value<'_>) -> &'o mut Vec<u8> {
         match (value, self) {
-            (Value::Decimal(text), _) => return decimal::write(out, text, None),
+            (Value::Decimal(text), _) => decimal::write(out, text, None),
             (Value::Date(date), _) => out.int(date.unix_days()),
             (Value::Time(time), _) => self.write_micros(out, time.micros.into()),
             (Value::TimeTz(time, east), _) => write_utc_time(out, time, east),
@@ -68,11 +68,11 @@ impl Logical {
             (Value::Interval(interval), _) => out.int(interval_micros(interval)),
             (Value::Infinity, Self::Clock { .. }) => out.int(INFINITE_TIMESTAMPS.0),
             (Value::NegInfinity, Self::Clock { .. }) => out.int(INFINITE_TIMESTAMPS.1),
-            (Value::Text(bit @ ("0" | "1")), Self::Bit) => return write_value(out, Value::Bool(bit == "1")),
+            (Value::Text(bit @ ("0" | "1")), Self::Bit) => write_value(out, Value::Bool(bit == "1")),
             (Value::Text(bits), Self::Bits) => write_bits(out, bits.as_bytes()),
-            (Value::Text(text), Self::Point) => return or_string(out, text, write_point),
-            (Value::Text(text), Self::Hstore) => return or_string(out, text, write_hstore),
-            (Value::Array(_), _) => return nested(out, value, &|out, element| self.write(out, element)),
+            (Value::Text(text), Self::Point) => or_string(out, text, write_point),
+            (Value::Text(text), Self::Hstore) => or_string(out, text, write_hstore),
+            (Value::Array(_), _) => nested(out, value, &|out, element| self.write(out, element)),
             (Value::Record(record), Self::Record(fields)) => {
                 out.push(b'{');
                 for (name, value) in record.iter() {
@@ -83,8 +83,8 @@ impl Logical {
                 }
                 out.close(b'}')
             }
-            _ => return write_value(out, value),
-        };
+            _ => write_value(out, value),
+        }
     }
 
     #[inline]
@@ -97,7 +97,7 @@ impl Logical {
     }
 
     /// The placeholder for a value that was not sent, in the form that a column of type `ty` can hold.
-    pub fn write_unavailable(&self, out: &mut Vec<u8>, ty: &Type) {
+    pub fn write_unavailable<'o>(&self, out: &'o mut Vec<u8>, ty: &Type) -> &'o mut Vec<u8> {
         let is_array = matches!(ty, Type::Array(_));
         out.raw(if is_array { "[" } else { "" });
         match (innermost(ty), self) {
@@ -112,9 +112,7 @@ impl Logical {
             (_, Self::Hstore) => out.raw(r#""{\""#).raw(UNAVAILABLE).raw(r#"\":\""#).raw(UNAVAILABLE).raw(r#"\"}""#),
             _ => out.string(UNAVAILABLE),
         };
-        if is_array {
-            out.close(b']');
-        }
+        if is_array { out.close(b']') } else { out }
     }
 }
 
@@ -145,12 +143,13 @@ fn write_bits<'o>(out: &'o mut Vec<u8>, bits: &[u8]) -> &'o mut Vec<u8> {
 }
 
 /// Writes `text` as a plain string if `write` cannot make sense of it.
-fn or_string(out: &mut Vec<u8>, text: &str, write: fn(&mut Vec<u8>, &str) -> Option<()>) {
+fn or_string<'o>(out: &'o mut Vec<u8>, text: &str, write: fn(&mut Vec<u8>, &str) -> Option<()>) -> &'o mut Vec<u8> {
     let start = out.len();
     if write(out, text).is_none() {
         out.truncate(start);
         out.string(text);
     }
+    out
 }
 
 /// `(x,y)` as its coordinates and its well-known binary form.

@@ -123,12 +123,12 @@ impl Layout {
         for (index, column, value) in row.indexed() {
             let Some((name, logical)) = self.columns.get(index) else { continue };
             out.raw(name);
-            match value {
-                Value::Absent if image == Image::Old => out.extend_from_slice(b"null"),
+            let out = match value {
+                Value::Absent if image == Image::Old => out.raw("null"),
                 // In a new row, null would overwrite the consumer's value.
                 Value::Absent | Value::Unchanged => logical.write_unavailable(out, &column.ty),
                 _ => logical.write(out, value),
-            }
+            };
             out.push(b',');
         }
     }
