@@ -71,6 +71,12 @@ impl Error {
         Self::new(ErrorKind::Data, cause, remedy)
     }
 
+    /// The same error, with what it concerns in front of its cause.
+    pub(crate) fn about(mut self, subject: &str) -> Self {
+        self.0.cause = format!("{subject}: {}", self.0.cause);
+        self
+    }
+
     /// What kind of error this is.
     pub fn kind(&self) -> ErrorKind {
         self.0.kind

@@ -41,6 +41,17 @@ impl Budget {
     }
 }
 
+impl Permit {
+    /// Takes over the bytes of another permit. One from another budget is released instead.
+    pub fn absorb(&mut self, mut other: Self) {
+        match (&mut self.0, &mut other.0) {
+            (Some((mine, bytes)), Some((theirs, more))) if Arc::ptr_eq(mine, theirs) => *bytes += std::mem::take(more),
+            (None, _) => *self = other,
+            _ => {}
+        }
+    }
+}
+
 impl Drop for Permit {
     fn drop(&mut self) {
         if let Some((used, bytes)) = &self.0 {

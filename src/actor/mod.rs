@@ -1,8 +1,26 @@
-//! What every actor stands on: supervision, the transport, and the few cells that threads share.
+//! What every actor stands on: its environment, supervision, the transport, and the few cells that threads share.
 
+mod backoff;
+mod blocking;
 mod budget;
+mod clock;
+mod env;
+mod fence;
+#[cfg(test)]
+mod models;
 mod prefix;
+mod supervisor;
 mod sync;
+mod transport;
 
+pub(crate) use backoff::Backoff;
+pub(crate) use blocking::Blocking;
 pub(crate) use budget::{Budget, Permit};
+pub(crate) use clock::{Clock, Time};
+pub(crate) use env::Env;
+pub(crate) use fence::Fence;
 pub(crate) use prefix::{AckedPrefix, Outcome, Ticket};
+pub(crate) use supervisor::{Caller, Child, Cx, Role, Task, contain, within};
+pub(crate) use transport::{Address, Mail, Transport};
+#[cfg(feature = "testkit")]
+pub use transport::{Fate, Sent};

@@ -59,9 +59,20 @@ impl AckedPrefix {
         Ticket { state: Some(self.0.clone()), number }
     }
 
-    /// Whether every ticket so far is acknowledged.
+    /// Whether every ticket so far is acknowledged, and [`poll`](Self::poll) has said so.
     pub fn is_settled(&self) -> bool {
-        self.0.lock().pending.is_empty()
+        let state = self.0.lock();
+        state.pending.is_empty() && state.news.acked.is_none()
+    }
+
+    /// The end of the prefix, if it grew since the last look.
+    pub fn take_acked(&self) -> Option<Version> {
+        self.0.lock().news.acked.take()
+    }
+
+    /// Whether a ticket was lost, so that no later one can count.
+    pub fn is_broken(&self) -> bool {
+        self.0.lock().lost.is_some()
     }
 
     pub fn poll(&self, cx: &mut Context<'_>) -> Poll<Outcome> {

@@ -26,6 +26,7 @@ pub(crate) struct Outline {
     pub tables: Vec<Arc<Table>>,
     /// The versions of the first and the last change.
     pub range: Option<(Version, Version)>,
+    pub count: usize,
     pub watermark: Watermark,
     /// Whether it holds just one change, which a sink gets through a call of its own.
     pub alone: bool,
@@ -90,6 +91,35 @@ impl Block {
         })
     }
 
+    /// Joins as many blocks from the front as fit in `limit` bytes, and says how many. The first is always taken.
+    pub(crate) fn join(blocks: impl Iterator<Item = Self>, limit: usize) -> Option<(Self, usize)> {
+        let mut blocks = blocks.peekable();
+        let first = blocks.next()?;
+        let mut room = if first.outline.alone { 0 } else { limit.saturating_sub(first.weight()) };
+        let fits = |block: &Self, room: usize| block.weight() <= room && !block.outline.alone;
+        if !blocks.peek().is_some_and(|next| fits(next, room)) {
+            return Some((first, 1));
+        }
+        let (mut packer, mut last, mut count) = (Packer::default(), first, 1);
+        loop {
+            last.changes().for_each(|change| packer.push(change));
+            let Some(next) = blocks.next_if(|next| fits(next, room)) else { break };
+            (room, count) = (room - next.weight(), count + 1);
+            last = next;
+        }
+        Some((packer.seal(last.watermark().clone()), count))
+    }
+
+    /// The same block without the changes up to `version`.
+    pub(crate) fn after(self, version: Version) -> Self {
+        if self.outline.range.is_none_or(|(first, _)| first > version) {
+            return self;
+        }
+        let mut packer = Packer::default();
+        self.changes().filter(|change| change.version() > version).for_each(|change| packer.push(change));
+        packer.seal(self.watermark().clone())
+    }
+
     /// The operation of a block that stands alone.
     pub(crate) fn lone_op(&self) -> Option<Op> {
         self.changes().next().map(|change| change.op()).filter(|_| self.outline.alone)
@@ -104,6 +134,7 @@ pub(crate) struct Packer {
     /// Each layout's index by its address, once there are too many to scan.
     indexes: HashMap<usize, usize>,
     range: Option<(Version, Version)>,
+    count: usize,
     alone: bool,
 }
 
@@ -120,6 +151,7 @@ impl Packer {
         let version = change.version();
         change.entry.encode(table as u32, &mut self.bytes);
         self.range = Some((self.range.map_or(version, |(first, _)| first), version));
+        self.count += 1;
         self.alone = change.op().stands_alone();
     }
 
@@ -139,9 +171,9 @@ impl Packer {
 
     /// Ends the block, and leaves the packer empty.
     pub fn seal(&mut self, watermark: Watermark) -> Block {
-        let Self { bytes, tables, range, alone, .. } = std::mem::take(self);
+        let Self { bytes, tables, range, count, alone, .. } = std::mem::take(self);
         // Budgets count a block's length, so it must not hold spare capacity.
         let bytes = bytes.into_boxed_slice().into();
-        Block { outline: Arc::new(Outline { tables, range, watermark, alone }), bytes }
+        Block { outline: Arc::new(Outline { tables, range, count, watermark, alone }), bytes }
     }
 }

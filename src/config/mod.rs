@@ -1,7 +1,13 @@
 //! What users write: URIs, changefeeds, table filters and settings.
 
+mod changefeed;
+mod filter;
+mod settings;
 mod uri;
 
+pub use changefeed::{Changefeed, Snapshot};
+pub(crate) use changefeed::{Definition, Request};
+pub(crate) use filter::Filter;
 use serde::{Deserialize, Serialize};
 pub use uri::Uri;
 
@@ -34,4 +40,12 @@ pub(crate) fn unknown(what: &str, name: &str, known: &[&str]) -> Error {
 pub(crate) fn nearest<'a>(name: &str, candidates: impl Iterator<Item = &'a str>) -> Option<&'a str> {
     let scored = candidates.map(|candidate| (strsim::normalized_damerau_levenshtein(name, candidate), candidate));
     scored.filter(|(score, _)| *score >= 0.6).max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, candidate)| candidate)
+}
+
+/// The first few items, for a message.
+pub(crate) fn list(items: impl ExactSizeIterator<Item = impl ToString>) -> String {
+    const SHOWN: usize = 5;
+    let more = items.len().saturating_sub(SHOWN);
+    let shown = items.take(SHOWN).map(|item| item.to_string()).collect::<Vec<_>>().join(", ");
+    if more == 0 { shown } else { format!("{shown} and {more} more") }
 }

@@ -25,6 +25,12 @@ pub struct Uri {
 }
 
 impl Uri {
+    /// `scheme://` and nothing more.
+    pub(crate) fn bare(scheme: &str) -> Self {
+        let (hosts, path, params) = Default::default();
+        Self { scheme: scheme.to_owned(), user: None, password: None, hosts, path, params }
+    }
+
     /// The scheme, in lower case.
     pub fn scheme(&self) -> &str {
         &self.scheme
@@ -69,8 +75,12 @@ impl Uri {
         }
     }
 
-    /// The URI with `secrets` in full, or masked.
-    pub(crate) fn render(&self, secrets: bool) -> String {
+    /// The URI as text, with its secrets in full.
+    pub fn with_secrets(&self) -> String {
+        self.render(true)
+    }
+
+    fn render(&self, secrets: bool) -> String {
         let escape = |text: &str| {
             const ESCAPED: &percent_encoding::AsciiSet =
                 &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'~');
@@ -173,7 +183,7 @@ impl TryFrom<String> for Uri {
 
 impl Serialize for Uri {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.serialize_str(&self.render(true))
+        serializer.serialize_str(&self.with_secrets())
     }
 }
 

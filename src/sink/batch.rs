@@ -11,7 +11,8 @@ use crate::error::Error;
 ///
 /// Call [`ack`](Self::ack) once they are durable, from any thread and in any order: only the unbroken run of
 /// acknowledged batches counts. A batch that is dropped instead is delivered again, with all that followed it.
-/// Unacknowledged batches count against the changefeed's `memory-quota`, and at that limit no more arrive.
+/// Those that a [`Sink`](super::Sink) holds count against the changefeed's `memory-quota`, and at that limit no
+/// more arrive. A subscribing host may hold as many as it has memory for.
 #[must_use = "a batch that is dropped without `ack` is delivered again"]
 pub struct Batch {
     lease: Arc<Lease>,
@@ -26,6 +27,11 @@ impl Batch {
     pub(crate) fn new(lease: Arc<Lease>, blocks: Vec<Block>, permit: Permit, ticket: Ticket) -> Self {
         let watermark = blocks.last().map(|block| block.watermark().clone()).unwrap_or_default();
         Self { lease, blocks, watermark, permit, ticket }
+    }
+
+    /// Stops counting the batch against the quota.
+    pub(crate) fn without_permit(self) -> Self {
+        Self { permit: Permit::default(), ..self }
     }
 
     /// The changes. An update that changes the key comes as a delete of the old key, then an insert whose

@@ -4,12 +4,15 @@ mod batch;
 pub(crate) mod blackhole;
 #[cfg(feature = "kafka")]
 pub(crate) mod kafka;
+mod registry;
 pub(crate) mod stdout;
+pub(crate) mod stream;
 
 use std::sync::Arc;
 
 use async_trait::async_trait;
 pub use batch::Batch;
+pub(crate) use registry::Sinks;
 use serde::{Deserialize, Serialize};
 
 use crate::change::{Epoch, Span, Version};

@@ -1,11 +1,13 @@
 //! Where changes come from: the [`Source`] trait, and the built-in sources that implement it.
 
+mod memory;
 #[cfg(feature = "postgres")]
 pub mod postgres;
 
 use std::sync::Arc;
 
 use async_trait::async_trait;
+pub use memory::{MemorySource, MemoryTransaction};
 use serde::{Deserialize, Serialize};
 
 use crate::change::{Block, Position, TableId, TableName, Watermark};
@@ -197,4 +199,14 @@ pub struct Chunk {
     pub snapshot: String,
     /// Where the next chunk starts; none after the last.
     pub next: Option<String>,
+}
+
+/// Fails unless the source is the one that `identity` was stored for.
+pub(crate) async fn verify(source: &dyn Source, identity: &str) -> Result<()> {
+    let found = source.identify().await?;
+    if found == identity {
+        return Ok(());
+    }
+    let cause = format!("the source is now {found}, but the stored checkpoints belong to {identity}");
+    Err(Error::config(cause, "point the URI at the original source, or use a new changefeed id"))
 }

@@ -1,6 +1,7 @@
 //! What the tests share: servers, and waiting on conditions.
 
 pub mod kafka;
+pub mod memory;
 pub mod postgres;
 pub mod process;
 

@@ -1,0 +1,109 @@
+//! The changefeed TOML. Keys that TiCDC also has keep its names.
+
+use serde::Deserialize;
+
+use super::Ordering;
+use crate::error::{Error, Result};
+
+/// Every key, so that an unknown one can be answered with the nearest.
+const KEYS: [&str; 6] = [
+    "memory-quota",
+    "case-sensitive",
+    "filter.rules",
+    "sink.ordering",
+    "sink.transaction-atomicity",
+    "scheduler.enable-table-across-nodes",
+];
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, rename_all = "kebab-case")]
+pub(super) struct Settings {
+    pub memory_quota: Option<usize>,
+    pub case_sensitive: bool,
+    pub filter: FilterSettings,
+    sink: SinkSettings,
+    scheduler: SchedulerSettings,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub(super) struct FilterSettings {
+    pub rules: Vec<String>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, rename_all = "kebab-case")]
+struct SinkSettings {
+    ordering: Option<Ordering>,
+    transaction_atomicity: Option<Atomicity>,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Atomicity {
+    None,
+    Table,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, rename_all = "kebab-case")]
+struct SchedulerSettings {
+    enable_table_across_nodes: bool,
+}
+
+impl Settings {
+    pub fn parse(text: &str) -> Result<Self> {
+        let invalid = |error: toml::de::Error| {
+            let line =
+                error.span().and_then(|span| text.get(..span.start)).map_or(0, |head| head.matches('\n').count());
+            Error::config(
+                format!("line {} of the changefeed settings: {}", line + 1, error.message()),
+                "correct that line",
+            )
+        };
+        check_keys("", &text.parse().map_err(invalid)?)?;
+        toml::from_str(text).map_err(invalid)
+    }
+
+    pub fn ordering(&self) -> Option<Ordering> {
+        let by_key = self.scheduler.enable_table_across_nodes.then_some(Ordering::Key);
+        self.sink.ordering.or(by_key).or(self.sink.transaction_atomicity.as_ref().map(|_| Ordering::Table))
+    }
+}
+
+fn check_keys(prefix: &str, table: &toml::Table) -> Result<()> {
+    for (key, value) in table {
+        let path = format!("{prefix}{key}");
+        match value.as_table() {
+            _ if KEYS.contains(&path.as_str()) => {}
+            Some(section) => check_keys(&format!("{path}."), section)?,
+            None => return Err(super::unknown("changefeed setting", &path, &KEYS)),
+        }
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ticdc_keys_select_an_ordering() {
+        let ordering = |text| Settings::parse(text).unwrap().ordering();
+        assert_eq!(ordering(""), None);
+        assert_eq!(ordering("[sink]\ntransaction-atomicity = 'table'"), Some(Ordering::Table));
+        assert_eq!(ordering("[scheduler]\nenable-table-across-nodes = true"), Some(Ordering::Key));
+        assert_eq!(
+            ordering("sink.ordering = 'transaction'\nsink.transaction-atomicity = 'none'"),
+            Some(Ordering::Transaction)
+        );
+    }
+
+    #[test]
+    fn mistakes_are_named() {
+        let error = |text| Settings::parse(text).unwrap_err();
+        assert_eq!(error("[sink]\norderng = 'table'").remedy(), r#"did you mean "sink.ordering"?"#);
+        assert!(error("\n[sink]\nordering = 'tables'").cause().starts_with("line 3 "));
+        assert!(error("memory-quota = -1").cause().starts_with("line 1 "));
+    }
+}

@@ -1,0 +1,135 @@
+//! What the Coordinator stores. These records are a released format: add only fields that have a default.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::change::{Position, TableId, TableName, Watermark};
+use crate::config::{Definition, Uri};
+use crate::error::Error;
+use crate::protocol::SourceId;
+
+/// A log that changefeeds read. It is stored before anything is made on the source, and deleted only after all of
+/// that is removed, so a crash leaves nothing there unaccounted for.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct SourceRecord {
+    pub id: SourceId,
+    pub identity: Arc<str>,
+    pub uri: Uri,
+    pub captures: BTreeMap<TableId, CaptureRecord>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) struct CaptureRecord {
+    pub since: Position,
+    pub stamp: String,
+    pub broken: Option<Error>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct ChangefeedRecord {
+    /// Never used again in this data directory, even after a removal.
+    pub incarnation: u64,
+    pub definition: Definition,
+    pub source: SourceId,
+    pub tables: Vec<TableRecord>,
+    /// The checkpoint until one is stored.
+    pub start: Watermark,
+    pub intent: Intent,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct TableRecord {
+    pub id: TableId,
+    pub name: TableName,
+    /// The capture that the changefeed relies on. A later capture of the table does not make up for a break in it.
+    pub since: Position,
+}
+
+/// Whether a changefeed should run, and why not.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Intent {
+    Run,
+    Paused,
+    Failed(Error),
+    Finished,
+}
+
+/// The checkpoints of one source's changefeeds, by incarnation. They are a record of their own, because they
+/// change every second.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Checkpoints {
+    pub source: SourceId,
+    pub changefeeds: BTreeMap<u64, Watermark>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Record {
+    /// The last number given out, for incarnations, sources, runs and ranges of epochs.
+    Counter(u64),
+    Source(Arc<SourceRecord>),
+    Changefeed(Arc<ChangefeedRecord>),
+    Checkpoints(Arc<Checkpoints>),
+}
+
+impl Record {
+    pub fn key(&self) -> String {
+        match self {
+            Self::Counter(_) => "counter".to_owned(),
+            Self::Source(source) => format!("source-{}", source.id.0),
+            Self::Changefeed(changefeed) => format!("changefeed-{}", changefeed.incarnation),
+            Self::Checkpoints(checkpoints) => format!("checkpoints-{}", checkpoints.source.0),
+        }
+    }
+}
+
+/// All records that are durably stored.
+#[derive(Default)]
+pub(super) struct Catalog {
+    pub counter: u64,
+    pub sources: BTreeMap<SourceId, Arc<SourceRecord>>,
+    pub changefeeds: BTreeMap<String, Arc<ChangefeedRecord>>,
+    pub checkpoints: BTreeMap<SourceId, Arc<Checkpoints>>,
+}
+
+impl Catalog {
+    pub fn insert(&mut self, record: Record) {
+        match record {
+            Record::Counter(counter) => self.counter = counter,
+            Record::Source(source) => drop(self.sources.insert(source.id, source)),
+            Record::Changefeed(changefeed) => {
+                drop(self.changefeeds.insert(changefeed.definition.id.clone(), changefeed))
+            }
+            Record::Checkpoints(checkpoints) => drop(self.checkpoints.insert(checkpoints.source, checkpoints)),
+        }
+    }
+
+    pub fn remove(&mut self, record: &Record) {
+        match record {
+            Record::Counter(_) => {}
+            Record::Source(source) => drop(self.sources.remove(&source.id)),
+            Record::Changefeed(changefeed) => drop(self.changefeeds.remove(&changefeed.definition.id)),
+            Record::Checkpoints(checkpoints) => drop(self.checkpoints.remove(&checkpoints.source)),
+        }
+    }
+
+    pub fn changefeeds_on(&self, source: SourceId) -> impl Iterator<Item = &Arc<ChangefeedRecord>> {
+        self.changefeeds.values().filter(move |changefeed| changefeed.source == source)
+    }
+
+    pub fn checkpoint(&self, changefeed: &ChangefeedRecord) -> Watermark {
+        let stored =
+            self.checkpoints.get(&changefeed.source).and_then(|all| all.changefeeds.get(&changefeed.incarnation));
+        stored.unwrap_or(&changefeed.start).clone()
+    }
+
+    /// The source must keep its history above this.
+    pub fn hold(&self, source: SourceId) -> Option<Watermark> {
+        self.changefeeds_on(source)
+            .map(|changefeed| self.checkpoint(changefeed))
+            .min_by_key(|checkpoint| checkpoint.position)
+    }
+}

@@ -1,0 +1,193 @@
+//! Storing checkpoints and releasing history, in rounds, one source at a time.
+//!
+//! A round takes the runs' progress, *then* audits the source, then stores, then releases. So a checkpoint never
+//! passes a point where a table left the log, and the source never forgets what a restart would need.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::catalog::{ChangefeedRecord, Checkpoints, Intent, Record, SourceRecord};
+use super::coordinator::Hub;
+use super::sources::SourceState;
+use crate::actor::within;
+use crate::change::TableId;
+use crate::config::list;
+use crate::error::{Class, Error, ErrorKind, Result};
+use crate::source::{self, Capture, Finding, TableInfo};
+
+const INTERVAL: Duration = Duration::from_secs(1);
+const LONGEST_INTERVAL: Duration = Duration::from_secs(10);
+/// A source with many tables is audited less often, so that audits take at most this part of the time.
+const DUTY: u32 = 10;
+pub(super) const AUDIT_LIMIT: Duration = Duration::from_secs(15);
+
+/// How to go on after a table's changes have a gap.
+const WAY_ON: &str = "exclude the table from the filter and resume. To carry it again, copy its rows yourself, \
+                      then include it once more with snapshot \"never\"";
+
+impl Hub {
+    /// Runs rounds for as long as the source is stored. They go on while its changefeeds are stopped, because an
+    /// audit also protects the source's application.
+    pub(super) async fn keep(self: Rc<Self>, state: Rc<SourceState>) {
+        let mut pause = INTERVAL;
+        loop {
+            tokio::time::sleep(pause).await;
+            if self.closing.get() || self.source_record(state.id).is_err() {
+                return;
+            }
+            let (began, known) = (self.env.clock().now(), state.fault());
+            pause = match self.checkpoint(&state).await {
+                Ok(()) => ((self.env.clock().now() - began) * DUTY).clamp(INTERVAL, LONGEST_INTERVAL),
+                Err(error) if error.class() == Class::Halt => LONGEST_INTERVAL,
+                Err(error) => {
+                    if known.is_none() {
+                        tracing::warn!(source = state.id.0, %error, "cannot store checkpoints; retrying");
+                    }
+                    INTERVAL
+                }
+            };
+        }
+    }
+
+    /// Stores the progress made so far by all changefeeds on the source.
+    pub(super) async fn checkpoint(&self, state: &SourceState) -> Result<()> {
+        let asked_at = state.rounds.get();
+        let Some(_turn) = self.turn(state).await else { return Ok(()) };
+        // A round that began while this call waited has done its work.
+        if state.rounds.get() != asked_at {
+            return state.fault().map_or(Ok(()), Err);
+        }
+        self.round(state).await
+    }
+
+    /// The caller has the source's turn.
+    pub(super) async fn round(&self, state: &SourceState) -> Result<()> {
+        state.rounds.set(state.rounds.get() + 1);
+        let changefeeds: Vec<_> = self.ledger().catalog().changefeeds_on(state.id).cloned().collect();
+        let outcome =
+            if changefeeds.is_empty() { self.dismantle(state).await } else { self.advance(state, &changefeeds).await };
+        state.fault.replace(outcome.clone().err());
+        changefeeds.iter().for_each(|changefeed| self.publish(&changefeed.definition.id));
+        outcome
+    }
+
+    async fn advance(&self, state: &SourceState, changefeeds: &[Arc<ChangefeedRecord>]) -> Result<()> {
+        let progress =
+            |record: &ChangefeedRecord| self.with_run(&record.definition.id, |run| run.report.checkpoint.clone());
+        let progress: Vec<_> = changefeeds.iter().map(|record| progress(record)).collect();
+        let end = |record: &ChangefeedRecord, ending| self.end(&record.definition.id, ending);
+        let halt = |error: &Error| {
+            // A full disk may empty again, and meanwhile the changefeeds can go on delivering.
+            if error.class() == Class::Halt && error.kind() != ErrorKind::DataDir {
+                changefeeds.iter().for_each(|record| end(record, Intent::Failed(error.clone())));
+            }
+        };
+        let tables = self.audit(state).await.inspect_err(halt)?;
+
+        let (mut checkpoints, mut moved) = (BTreeMap::new(), false);
+        for (record, progress) in changefeeds.iter().zip(progress) {
+            let mut checkpoint = self.ledger().catalog().checkpoint(record);
+            if let Some(progress) = progress {
+                match self.check_captures(record).and_then(|()| check_no_new_table(record, &tables)) {
+                    Ok(()) => {
+                        moved |= progress.position > checkpoint.position;
+                        checkpoint.advance(&progress);
+                    }
+                    Err(error) => end(record, Intent::Failed(error)),
+                }
+            }
+            checkpoints.insert(record.incarnation, checkpoint);
+        }
+        if moved {
+            self.ledger()
+                .put(Record::Checkpoints(Arc::new(Checkpoints { source: state.id, changefeeds: checkpoints })))
+                .await?;
+        }
+        for record in changefeeds {
+            if record
+                .definition
+                .target
+                .is_some_and(|target| self.ledger().catalog().checkpoint(record).position >= target)
+            {
+                end(record, Intent::Finished);
+            }
+        }
+        let Some(hold) = self.ledger().catalog().hold(state.id) else { return Ok(()) };
+        within(AUDIT_LIMIT, "source", self.source(state)?.release(&hold)).await.inspect_err(halt)
+    }
+
+    /// Drops the captures that no changefeed needs, has the source check the rest, and lists its tables.
+    /// The caller has the source's turn.
+    pub(super) async fn audit(&self, state: &SourceState) -> Result<Vec<TableInfo>> {
+        let (stored, source) = (self.source_record(state.id)?, self.source(state)?);
+        let needed: BTreeSet<TableId> = self
+            .ledger()
+            .catalog()
+            .changefeeds_on(state.id)
+            .flat_map(|record| &record.tables)
+            .map(|table| table.id)
+            .collect();
+        let mut captures = stored.captures.clone();
+        captures.retain(|table, _| needed.contains(table));
+        // Forgotten here first: a capture that the source has dropped must never be taken for a sound one.
+        let save = async |captures: &BTreeMap<_, _>| {
+            if self.source_record(state.id)?.captures == *captures {
+                return Ok(());
+            }
+            self.ledger()
+                .put(Record::Source(Arc::new(SourceRecord { captures: captures.clone(), ..(*stored).clone() })))
+                .await
+        };
+        save(&captures).await?;
+
+        let sound = captures.iter().filter(|(_, capture)| capture.broken.is_none());
+        let sound: Vec<_> = sound
+            .map(|(&table, capture)| Capture { table, since: capture.since, stamp: capture.stamp.clone() })
+            .collect();
+        let audit = async {
+            source::verify(&*source, &stored.identity).await?;
+            source.audit(&sound).await
+        };
+        for finding in within(AUDIT_LIMIT, "source", audit).await? {
+            match finding {
+                Finding::Restamped(table, stamp) => captures.entry(table).and_modify(|capture| capture.stamp = stamp),
+                Finding::Broken(table, error) => {
+                    captures.entry(table).and_modify(|capture| capture.broken = Some(error))
+                }
+            };
+        }
+        save(&captures).await?;
+        within(AUDIT_LIMIT, "source", source.tables()).await
+    }
+
+    /// Fails if one of the changefeed's tables has not been in the log without a break.
+    pub(super) fn check_captures(&self, record: &ChangefeedRecord) -> Result<()> {
+        let source = self.source_record(record.source)?;
+        record.tables.iter().try_for_each(|table| match source.captures.get(&table.id) {
+            Some(capture) if capture.since == table.since => capture.broken.clone().map_or(Ok(()), Err),
+            _ => {
+                let cause = format!("{} was out of the source's log for a time, so its changes have a gap", table.name);
+                Err(Error::new(ErrorKind::NeedsCopy, cause, WAY_ON))
+            }
+        })
+    }
+}
+
+/// Fails if the filter matches a table that the changefeed has not taken on: its first rows are not in the log.
+pub(super) fn check_no_new_table(record: &ChangefeedRecord, tables: &[TableInfo]) -> Result<()> {
+    let known: BTreeSet<_> = record.tables.iter().map(|table| table.id).collect();
+    let is_new = |table: &&TableInfo| !known.contains(&table.id) && record.definition.filter.matches(&table.name);
+    let new: Vec<_> = tables.iter().filter(is_new).map(|table| &table.name).collect();
+    if new.is_empty() {
+        return Ok(());
+    }
+    let cause = format!(
+        "{} matches the table filter but was created, recreated or renamed after changefeed {} started, so only a copy \
+         could give its first rows",
+        list(new.iter()),
+        record.definition.id,
+    );
+    Err(Error::new(ErrorKind::NeedsCopy, cause, WAY_ON))
+}

@@ -1,0 +1,249 @@
+//! The Coordinator: it owns the changefeeds, their stored checkpoints, and the hold on each source's history.
+//!
+//! Its work is sequences of slow calls to sources and to the disk, so each is written as a procedure on the shared
+//! [`Hub`], and all run as one task of the actor. A panic in any of them ends them all; the new Coordinator then
+//! starts the active changefeeds again from the ledger.
+
+use std::cell::{Cell, RefCell};
+use std::collections::{BTreeMap, BTreeSet};
+use std::rc::Rc;
+use std::sync::Arc;
+
+use actix::ArbiterHandle;
+use futures_util::StreamExt;
+use futures_util::future::LocalBoxFuture;
+use futures_util::stream::FuturesUnordered;
+use parking_lot::Mutex;
+use tokio::sync::{Notify, mpsc};
+
+use super::catalog::{ChangefeedRecord, Intent};
+use super::ledger::{Ledger, Metadata};
+use super::runs::Run;
+use super::sources::SourceState;
+use super::status::{Board, State, Status};
+use crate::actor::{Address, Blocking, Cx, Env, Mail, Role};
+use crate::error::{Error, ErrorKind, Result};
+use crate::protocol::{self, NodeId, SourceId, ToCoordinator};
+use crate::sink::Sinks;
+use crate::source::SourceFactory;
+
+/// What the runtime gives its Coordinator.
+pub(crate) struct Services {
+    /// The data directory's id.
+    pub owner: String,
+    pub durable: bool,
+    pub sources: BTreeMap<String, Arc<dyn SourceFactory>>,
+    pub sinks: Arc<Sinks>,
+    pub board: Arc<Board>,
+    pub nodes: Vec<NodeId>,
+    pub reader_thread: ArbiterHandle,
+    pub tail_bytes: usize,
+}
+
+/// The state that outlives a Coordinator, and from which the next one starts.
+pub(crate) struct Authority {
+    pub(super) services: Services,
+    pub(super) ledger: Ledger,
+    /// The changefeeds that should be running in this process.
+    pub(super) active: Mutex<BTreeSet<String>>,
+}
+
+impl Authority {
+    /// With `resume`, the stored changefeeds that have a sink and were running become active.
+    pub fn load(services: Services, metadata: Arc<dyn Metadata>, io: Blocking, resume: bool) -> Result<Self> {
+        let ledger = Ledger::load(metadata, io)?;
+        let resumes =
+            |record: &ChangefeedRecord| resume && record.intent == Intent::Run && record.definition.sink.is_some();
+        let active = ledger
+            .catalog()
+            .changefeeds
+            .iter()
+            .filter(|(_, record)| resumes(record))
+            .map(|(id, _)| id.clone())
+            .collect();
+        Ok(Self { services, ledger, active: Mutex::new(active) })
+    }
+}
+
+type Procedure = LocalBoxFuture<'static, ()>;
+
+/// What the procedures share. No borrow is held across an `await`.
+pub(crate) struct Hub {
+    pub(super) env: Env,
+    pub(super) authority: Arc<Authority>,
+    pub(super) runs: RefCell<BTreeMap<String, Run>>,
+    pub(super) sources: RefCell<BTreeMap<SourceId, Rc<SourceState>>>,
+    /// Held while a source is looked up by its identity, and stored if it is new.
+    pub(super) enrolment: tokio::sync::Mutex<()>,
+    /// The changefeeds on which a request is being served.
+    claimed: RefCell<BTreeSet<String>>,
+    pub(super) closing: Cell<bool>,
+    changed: Notify,
+    procedures: mpsc::UnboundedSender<Procedure>,
+}
+
+/// The right to change one changefeed.
+pub(super) struct Claim<'a> {
+    hub: &'a Hub,
+    id: &'a str,
+}
+
+impl Drop for Claim<'_> {
+    fn drop(&mut self) {
+        self.hub.claimed.borrow_mut().remove(self.id);
+        self.hub.notify();
+    }
+}
+
+impl Hub {
+    pub(super) fn services(&self) -> &Services {
+        &self.authority.services
+    }
+
+    pub(super) fn ledger(&self) -> &Ledger {
+        &self.authority.ledger
+    }
+
+    pub(super) fn record(&self, id: &str) -> Result<Arc<ChangefeedRecord>> {
+        let catalog = self.ledger().catalog();
+        catalog.changefeeds.get(id).cloned().ok_or_else(|| {
+            let remedy = match catalog.changefeeds.len() {
+                0 => "create it first".to_owned(),
+                _ => format!("use one of {}", crate::config::list(catalog.changefeeds.keys())),
+            };
+            Error::config(format!("there is no changefeed {id:?}"), remedy)
+        })
+    }
+
+    pub(super) fn send<M: Mail>(&self, to: &Address<M>, mail: M) {
+        self.env.transport().send(protocol::coordinator().name(), to, mail);
+    }
+
+    pub fn spawn(&self, procedure: impl Future<Output = ()> + 'static) {
+        // It fails only after a panic, when every procedure is dropped anyway.
+        let _ = self.procedures.send(Box::pin(procedure));
+    }
+
+    /// Has the waiting procedures look again.
+    pub(super) fn notify(&self) {
+        self.changed.notify_waiters();
+    }
+
+    pub(super) async fn until(&self, mut condition: impl FnMut() -> bool) {
+        while !condition() {
+            self.changed.notified().await;
+        }
+    }
+
+    /// Gives the work up when the runtime shuts down.
+    pub(super) async fn unless_closing<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        tokio::select! {
+            biased;
+            () = self.until(|| self.closing.get()) => {
+                Err(Error::new(ErrorKind::Interrupted, "the runtime is shutting down", "start it again"))
+            }
+            result = work => result,
+        }
+    }
+
+    pub(super) async fn claim<'a>(&'a self, id: &'a str) -> Result<Claim<'a>> {
+        self.unless_closing(async {
+            self.until(|| self.claimed.borrow_mut().insert(id.to_owned())).await;
+            Ok(Claim { hub: self, id })
+        })
+        .await
+    }
+
+    pub(super) fn is_claimed(&self, id: &str) -> bool {
+        self.claimed.borrow().contains(id)
+    }
+
+    pub(super) fn is_serving(&self) -> bool {
+        !self.claimed.borrow().is_empty()
+    }
+
+    /// Puts a changefeed's present state on the board.
+    pub(super) fn publish(&self, id: &str) {
+        self.notify();
+        let board = &self.services().board.changefeeds;
+        let Ok(record) = self.record(id) else { return drop(board.remove(id)) };
+        let mut status = Status {
+            id: id.to_owned(),
+            state: State::Stopped,
+            source_uri: record.definition.source.to_string(),
+            sink_uri: record.definition.sink.as_ref().map(ToString::to_string),
+            checkpoint: self.ledger().catalog().checkpoint(&record).position,
+            changes_delivered: board.get(id).map_or(0, |status| status.changes_delivered),
+            error: None,
+            blocked_by: None,
+        };
+        match (self.runs.borrow().get(id), &record.intent) {
+            (Some(run), _) => {
+                let source_fault = || self.sources.borrow().get(&record.source)?.fault();
+                status.error = run.fault().or_else(source_fault);
+                status.state = if status.error.is_some() { State::Warning } else { State::Normal };
+                (status.changes_delivered, status.blocked_by) = (run.report.delivered, run.report.blocked_by.clone());
+            }
+            (None, Intent::Failed(error)) => (status.state, status.error) = (State::Failed, Some(error.clone())),
+            (None, Intent::Finished) => status.state = State::Finished,
+            (None, Intent::Run | Intent::Paused) => {}
+        }
+        board.insert(id.to_owned(), status);
+    }
+}
+
+pub(crate) struct Coordinator {
+    hub: Rc<Hub>,
+    procedures: Option<mpsc::UnboundedReceiver<Procedure>>,
+}
+
+impl Coordinator {
+    pub fn new(env: &Env, authority: Arc<Authority>) -> Self {
+        let (sender, procedures) = mpsc::unbounded_channel();
+        let hub = Hub {
+            env: env.clone(),
+            authority,
+            runs: RefCell::default(),
+            sources: RefCell::default(),
+            enrolment: tokio::sync::Mutex::default(),
+            claimed: RefCell::default(),
+            closing: Cell::new(false),
+            changed: Notify::new(),
+            procedures: sender,
+        };
+        Self { hub: Rc::new(hub), procedures: Some(procedures) }
+    }
+
+    pub fn hub(&self) -> &Rc<Hub> {
+        &self.hub
+    }
+}
+
+impl Role for Coordinator {
+    type Mail = ToCoordinator;
+
+    fn start(&mut self, cx: &mut Cx<'_, Self>) {
+        let (hub, Some(mut queued)) = (self.hub.clone(), self.procedures.take()) else { return };
+        let work = async move {
+            // Requests wait in the queue until the stored changefeeds are back.
+            hub.recover().await;
+            let mut running = FuturesUnordered::new();
+            loop {
+                tokio::select! {
+                    biased;
+                    Some(procedure) = queued.recv() => running.push(procedure),
+                    Some(()) = running.next() => {}
+                    else => break,
+                }
+            }
+        };
+        cx.spawn(work, |_, (), _| {}).detach();
+    }
+
+    fn handle(&mut self, mail: ToCoordinator, _: &mut Cx<'_, Self>) {
+        match mail {
+            ToCoordinator::Hello { run, life } => self.hub.greet(run, life),
+            ToCoordinator::Report { run, report } => self.hub.hear(&run, report),
+        }
+    }
+}

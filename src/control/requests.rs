@@ -1,0 +1,182 @@
+//! What the host can ask of the Coordinator. Requests about one changefeed are served one after another.
+
+use std::rc::Rc;
+use std::sync::Arc;
+
+use futures_util::future::join_all;
+
+use super::catalog::{ChangefeedRecord, Intent, Record};
+use super::coordinator::Hub;
+use crate::actor::within;
+use crate::change::Position;
+use crate::config::Request;
+use crate::error::{Error, ErrorKind, Result};
+use crate::protocol::CALL_LIMIT;
+use crate::sink::stream::StreamSink;
+
+impl Hub {
+    /// Brings back what the ledger holds, at the first start and after a panic.
+    pub(super) async fn recover(self: &Rc<Self>) {
+        self.ledger().settle().await;
+        let (sources, changefeeds): (Vec<_>, Vec<_>) = {
+            let catalog = self.ledger().catalog();
+            (catalog.sources.keys().copied().collect(), catalog.changefeeds.values().cloned().collect())
+        };
+        sources.into_iter().for_each(|source| drop(self.source_state(source)));
+        for record in changefeeds {
+            let id = &record.definition.id;
+            let active = self.authority.active.lock().contains(id);
+            if active && let Err(error) = self.start(id).await {
+                self.authority.active.lock().remove(id);
+                self.conclude(&record, Intent::Failed(error)).await;
+            }
+            self.publish(id);
+        }
+    }
+
+    /// Creates a changefeed, or resumes the stored one. With `stream` the host is its sink.
+    pub async fn create(self: &Rc<Self>, request: Request, stream: Option<Arc<StreamSink>>) -> Result<()> {
+        let id = &request.definition.id;
+        let _claim = self.claim(id).await?;
+        let streams = &self.services().sinks.streams;
+        if streams.get(id).is_some_and(|subscriber| !subscriber.has_ended()) {
+            return Err(Error::config(format!("changefeed {id} already has a subscriber"), "drop that one first"));
+        }
+        let stored = self.record(id).ok();
+        if stored.as_ref().is_some_and(|stored| stored.definition.sink.is_none()) || self.is_ending(id) {
+            self.stop(id, Intent::Run).await;
+        }
+        let Some(stream) = stream else { return self.define(&request, stored).await };
+        streams.insert(id.clone(), stream);
+        self.define(&request, stored).await.inspect_err(|_| drop(streams.remove(id)))
+    }
+
+    async fn define(self: &Rc<Self>, request: &Request, stored: Option<Arc<ChangefeedRecord>>) -> Result<()> {
+        let id = &request.definition.id;
+        // As it is stored it needs no checks, and so it starts even while its source or sink is down.
+        if stored.as_ref().is_some_and(|stored| stored.definition == request.definition) {
+            return self.ensure_running(id).await;
+        }
+        let admission = self.unless_closing(self.examine(request, stored.as_deref())).await?;
+        let was_running = self.runs.borrow().contains_key(id);
+        self.stop(id, Intent::Run).await;
+        let admitted = self.admit(request, admission).await;
+        self.publish(id);
+        if admitted.is_ok() || was_running {
+            return admitted.and(self.start(id).await);
+        }
+        admitted
+    }
+
+    fn is_ending(&self, id: &str) -> bool {
+        self.with_run(id, |run| run.ending.is_some()).unwrap_or(false)
+    }
+
+    async fn ensure_running(self: &Rc<Self>, id: &str) -> Result<()> {
+        self.until(|| !self.is_ending(id)).await;
+        if self.runs.borrow().contains_key(id) { Ok(()) } else { self.start(id).await }
+    }
+
+    pub async fn pause(&self, id: &str) -> Result<()> {
+        let _claim = self.claim(id).await?;
+        self.stop(id, Intent::Paused).await;
+        let record = self.record(id)?;
+        if record.intent == Intent::Run {
+            self.conclude(&record, Intent::Paused).await;
+        }
+        Ok(())
+    }
+
+    pub async fn resume(self: &Rc<Self>, id: &str) -> Result<()> {
+        let _claim = self.claim(id).await?;
+        self.ensure_running(id).await
+    }
+
+    /// The host has dropped a subscription.
+    pub async fn unsubscribe(&self, id: &str) -> Result<()> {
+        let _claim = self.claim(id).await?;
+        if self.services().sinks.streams.remove_if(id, |_, stream| stream.has_ended()).is_some() {
+            self.stop(id, Intent::Run).await;
+        }
+        Ok(())
+    }
+
+    pub async fn remove(self: &Rc<Self>, id: &str) -> Result<()> {
+        let _claim = self.claim(id).await?;
+        if let Some((_, stream)) = self.services().sinks.streams.remove(id) {
+            stream.end(None);
+        }
+        self.stop(id, Intent::Run).await;
+        let record = self.record(id)?;
+        let state = self.source_state(record.source);
+        let _turn = self.turn(&state).await;
+        self.ledger().delete(Record::Changefeed(record)).await?;
+        self.publish(id);
+        self.round(&state)
+            .await
+            .map_err(|error| error.about(&format!("changefeed {id} is removed, but its source is not tidied yet")))
+    }
+
+    /// Waits until all that the source has committed so far is delivered, and that checkpoint is stored.
+    pub async fn caught_up(self: &Rc<Self>, id: &str) -> Result<Position> {
+        let record = self.record(id)?;
+        let state = self.source_state(record.source);
+        let head = within(CALL_LIMIT, "source", self.source(&state)?.head()).await?.position;
+        let goal = record.definition.target.map_or(head, |target| target.min(head));
+        let stored = || self.ledger().catalog().checkpoint(&record).position;
+
+        self.until(|| self.with_run(id, |run| run.report.checkpoint.position >= goal).unwrap_or(true)).await;
+        // Even if the checkpoint is there already: its audit must come after the goal was set.
+        let audited = self.checkpoint(&state).await;
+        let is_sound = || self.with_run(id, |run| run.ending.is_none());
+        self.until(|| is_sound().is_none_or(|sound| sound && stored() >= goal)).await;
+        match (self.outcome(id), stored()) {
+            (Err(error), _) => Err(error),
+            (Ok(()), stored) if stored >= goal => Ok(stored),
+            (Ok(()), stored) => {
+                audited?;
+                let cause = format!("changefeed {id} stopped at {stored}, before it had caught up with {goal}");
+                Err(Error::new(ErrorKind::Interrupted, cause, "start it again"))
+            }
+        }
+    }
+
+    /// Waits until the changefeed is not running, nor being restarted.
+    pub async fn ended(&self, id: &str) -> Result<()> {
+        self.record(id)?;
+        self.until(|| !self.runs.borrow().contains_key(id) && !self.is_claimed(id)).await;
+        self.outcome(id)
+    }
+
+    fn outcome(&self, id: &str) -> Result<()> {
+        match self.record(id).map(|record| record.intent.clone()) {
+            Ok(Intent::Failed(error)) => Err(error),
+            _ => Ok(()),
+        }
+    }
+
+    /// Stops all changefeeds and stores their checkpoints. A runtime that is not durable also tidies its sources.
+    pub async fn shut_down(&self) -> Result<()> {
+        self.closing.set(true);
+        self.notify();
+        self.services().sinks.streams.iter().for_each(|stream| stream.end(None));
+        let read: Vec<_> = self.runs.borrow().values().map(|run| run.record.source).collect();
+        self.until(|| self.runs.borrow().is_empty() && !self.is_serving()).await;
+
+        let sources: Vec<_> = self.sources.borrow().values().cloned().collect();
+        let close = async |state: Rc<super::sources::SourceState>| {
+            let Some(_turn) = self.turn(&state).await else { return Ok(()) };
+            if !self.services().durable {
+                return self.dismantle(&state).await;
+            }
+            self.disconnect(&state).await;
+            let fault = state.fault().filter(|_| read.contains(&state.id));
+            fault.map_or(Ok(()), |error| {
+                Err(error.about("the last checkpoint was not stored, so some changes will come again"))
+            })
+        };
+        let closed = join_all(sources.into_iter().map(close)).await;
+        self.ledger().settle().await;
+        closed.into_iter().collect()
+    }
+}

@@ -1,0 +1,230 @@
+//! A changefeed's runs: each has a Maintainer, from a start to the moment when its last checkpoint is stored.
+
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use actix::Arbiter;
+
+use super::catalog::{ChangefeedRecord, Intent, Record};
+use super::coordinator::Hub;
+use super::maintainer::Maintainer;
+use super::sources::SourceState;
+use crate::actor::{Backoff, Child};
+use crate::change::{Span, SpanId};
+use crate::config::{Definition, Ordering};
+use crate::error::{Class, Error, Result};
+use crate::protocol::{Charter, Plan, Report, RunId, TICK, ToMaintainer};
+use crate::sink::{SinkContext, stream};
+
+/// How long a Maintainer may take to stop. It allows for the Maintainer's own limits.
+const STOP_LIMIT: Duration = Duration::from_secs(10);
+
+pub(super) struct Run {
+    pub record: Arc<ChangefeedRecord>,
+    pub report: Report,
+    /// Set once the run is to end: what the changefeed becomes. `Run` leaves it for a later start.
+    pub ending: Option<Intent>,
+    plan: Arc<Plan>,
+    spans: Arc<[Arc<Span>]>,
+    maintainer: Child<Maintainer>,
+    /// The newest life of the Maintainer, and the first of the epochs reserved for it.
+    life: u64,
+    epochs: Option<u64>,
+}
+
+impl Run {
+    pub fn fault(&self) -> Option<Error> {
+        match &self.ending {
+            Some(Intent::Failed(error)) => Some(error.clone()),
+            _ => self.report.fault.clone(),
+        }
+    }
+
+    /// The first failure outranks every other ending.
+    pub fn end(&mut self, ending: Intent) {
+        if !matches!((&self.ending, &ending), (Some(Intent::Failed(_)), _) | (Some(_), Intent::Run)) {
+            self.ending = Some(ending);
+        }
+    }
+}
+
+impl Hub {
+    pub(super) fn sink_context(&self, definition: &Definition, incarnation: u64) -> SinkContext {
+        SinkContext {
+            uri: definition.sink.clone().unwrap_or_else(stream::uri),
+            changefeed: definition.id.clone(),
+            incarnation: format!("{}-{incarnation}", self.services().owner),
+            source_scheme: definition.source.scheme().to_owned(),
+            source_database: definition.source.path().to_owned(),
+        }
+    }
+
+    /// Starts a stored changefeed that is not running, from its checkpoint.
+    pub(super) async fn start(self: &Rc<Self>, id: &str) -> Result<()> {
+        let mut record = self.record(id)?;
+        let sink = self.sink_context(&record.definition, record.incarnation);
+        let default_ordering = self.services().sinks.make(&sink)?.ordering();
+        let source = self.source_state(record.source);
+        self.check_captures(&record)?;
+        if record.intent != Intent::Run {
+            record = Arc::new(ChangefeedRecord { intent: Intent::Run, ..(*record).clone() });
+            self.ledger().put(Record::Changefeed(record.clone())).await?;
+        }
+        let run = RunId { changefeed: id.into(), number: self.ledger().next_number().await? };
+        self.ensure_reader(&source)?;
+
+        let tables = record.tables.iter().map(|table| (table.id, table.name.clone()));
+        let groups: Vec<Vec<_>> = match record.definition.ordering.unwrap_or(default_ordering) {
+            Ordering::Transaction => vec![tables.collect()],
+            Ordering::Table | Ordering::Key => tables.map(|table| vec![table]).collect(),
+        };
+        let spans = (1..).zip(groups).map(|(id, tables)| Arc::new(Span::whole(SpanId(id), tables))).collect();
+        let Definition { memory_quota, target, .. } = record.definition;
+        let plan = Arc::new(Plan { run: run.clone(), source: record.source, sink, memory_quota, target });
+        let report = Report { checkpoint: self.ledger().catalog().checkpoint(&record), ..Report::default() };
+        tracing::info!(changefeed = id, tables = record.tables.len(), after = %report.checkpoint.position, "starting");
+        let maintainer = Child::spawn(&self.env, &Arbiter::current(), run.maintainer(), move |env| {
+            Maintainer::new(env, run.clone())
+        });
+        let run = Run { record, report, ending: None, plan, spans, maintainer, life: 0, epochs: None };
+        self.runs.borrow_mut().insert(id.to_owned(), run);
+        self.authority.active.lock().insert(id.to_owned());
+        self.spawn(self.clone().attend(id.to_owned(), source));
+        self.publish(id);
+        Ok(())
+    }
+
+    /// Ends the changefeed's run, if it has one, and waits until its last checkpoint is stored.
+    pub(super) async fn stop(&self, id: &str, ending: Intent) {
+        self.end(id, ending);
+        self.until(|| !self.runs.borrow().contains_key(id)).await;
+    }
+
+    /// The same, without waiting.
+    pub(super) fn end(&self, id: &str, ending: Intent) {
+        self.with_run(id, |run| run.end(ending));
+        self.notify();
+    }
+
+    pub(super) fn with_run<T>(&self, id: &str, work: impl FnOnce(&mut Run) -> T) -> Option<T> {
+        self.runs.borrow_mut().get_mut(id).map(work)
+    }
+
+    fn with_current<T>(&self, id: &RunId, work: impl FnOnce(&mut Run) -> T) -> Option<T> {
+        self.with_run(&id.changefeed, |run| (run.plan.run == *id).then(|| work(run)))?
+    }
+
+    /// Answers a Maintainer that has just started. Each life gets epochs of its own, reserved on disk.
+    pub(super) fn greet(self: &Rc<Self>, id: RunId, life: u64) {
+        let is_new = self.with_current(&id, |run| {
+            let is_new = life > run.life;
+            if is_new {
+                (run.life, run.epochs) = (life, None);
+            }
+            is_new
+        });
+        if is_new != Some(true) {
+            return self.send_charter(&id);
+        }
+        let hub = self.clone();
+        self.spawn(async move {
+            let reserved = hub.ledger().next_number().await;
+            hub.with_current(&id, |run| match reserved {
+                Ok(number) if run.life == life => run.epochs = Some(number << 32),
+                Ok(_) => {}
+                Err(error) => run.end(Intent::Failed(error)),
+            });
+            hub.send_charter(&id);
+            hub.notify();
+        });
+    }
+
+    fn send_charter(&self, id: &RunId) {
+        let charter = self.with_current(id, |run| {
+            let first = run.epochs?;
+            Some(Charter {
+                life: run.life,
+                plan: run.plan.clone(),
+                spans: run.spans.clone(),
+                nodes: self.services().nodes.clone(),
+                checkpoint: run.report.checkpoint.clone(),
+                epochs: first..first + (1 << 32),
+            })
+        });
+        if let Some(charter) = charter.flatten() {
+            self.send(&id.maintainer(), ToMaintainer::Charter(charter));
+        }
+    }
+
+    pub(super) fn hear(&self, id: &RunId, report: Report) {
+        self.with_current(id, |run| {
+            // The checkpoint of an earlier life could lie above the one in its successor's charter.
+            if report.number.0 == run.life && report.number > run.report.number {
+                if let Some(error) = report.fault.as_ref().filter(|error| error.class() == Class::Halt) {
+                    run.end(Intent::Failed(error.clone()));
+                }
+                run.report = report;
+            }
+        });
+        self.publish(&id.changefeed);
+    }
+
+    /// Sees a run through to its end.
+    async fn attend(self: Rc<Self>, id: String, source: Rc<SourceState>) {
+        let holds = |condition: fn(&Run) -> bool| self.with_run(&id, |run| condition(run)).unwrap_or(true);
+        let at_target = |run: &Run| run.plan.target.is_some_and(|target| run.report.checkpoint.position >= target);
+        self.until(|| self.closing.get() || holds(|run| run.ending.is_some()) || holds(at_target)).await;
+        if !self.closing.get() && !holds(|run| run.ending.is_some()) {
+            // The audit of the last checkpoint finds the target reached, and ends the run.
+            let _ = self.checkpoint(&source).await;
+            self.until(|| self.closing.get() || holds(|run| run.ending.is_some())).await;
+        }
+        self.authority.active.lock().remove(&id);
+
+        let deadline = self.env.clock().now() + STOP_LIMIT;
+        while !holds(|run| run.report.stopped) && self.env.clock().now() < deadline {
+            if let Some(maintainer) = self.with_run(&id, |run| run.maintainer.address().clone()) {
+                self.send(&maintainer, ToMaintainer::Stop);
+            }
+            let _ = tokio::time::timeout(TICK, self.until(|| holds(|run| run.report.stopped))).await;
+        }
+        if let Err(error) = self.checkpoint(&source).await {
+            tracing::debug!(changefeed = id, %error, "the last checkpoint was not stored");
+        }
+
+        let Some((record, intent)) = self.with_run(&id, |run| (run.record.clone(), run.ending.clone())) else { return };
+        self.conclude(&record, intent.unwrap_or(Intent::Run)).await;
+        self.runs.borrow_mut().remove(&id);
+        self.publish(&id);
+        self.retire_reader(&source).await;
+    }
+
+    /// Stores what a changefeed has become, and tells its subscriber.
+    pub(super) async fn conclude(&self, record: &ChangefeedRecord, intent: Intent) {
+        let id = &record.definition.id;
+        let failure = match &intent {
+            Intent::Failed(error) => Some(error.clone()),
+            Intent::Run | Intent::Paused | Intent::Finished => None,
+        };
+        // A paused subscription goes on after a resume.
+        if intent != Intent::Paused {
+            self.services().sinks.streams.get(id).inspect(|stream| stream.end(failure.clone()));
+        }
+        tracing::info!(changefeed = id, ?intent, "stopped");
+        if intent == record.intent {
+            return;
+        }
+        let (record, mut backoff) = (Arc::new(ChangefeedRecord { intent, ..record.clone() }), Backoff::default());
+        // Until this is stored the status shows a warning, and never a quiet stop.
+        while let Err(error) = self.ledger().put(Record::Changefeed(record.clone())).await {
+            tracing::warn!(changefeed = id, %error, "cannot store the changefeed's state");
+            self.with_run(id, |run| run.report.fault = Some(error));
+            self.publish(id);
+            if self.closing.get() {
+                break;
+            }
+            tokio::time::sleep(backoff.next(&mut self.env.random())).await;
+        }
+    }
+}

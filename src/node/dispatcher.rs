@@ -1,0 +1,201 @@
+//! The Dispatcher: one span's writer. It opens the span on the sink, hands it the store's blocks in order, and
+//! passes on the acknowledged prefix. While idle it has no timer and gets no message.
+//!
+//! After a restart it opens the span again, and the store replays from the last whole transaction.
+
+use std::collections::VecDeque;
+use std::future::poll_fn;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::actor::{AckedPrefix, Address, Backoff, Cx, Env, Outcome, Permit, Role, Task, contain, within};
+use crate::change::{Block, Op, Version};
+use crate::error::Error;
+use crate::protocol::{CALL_LIMIT, NodeId, Replay, Round, ShareId, ToDispatcher, ToManager, ToStore};
+use crate::sink::{Batch, Lease, Sink};
+
+/// Blocks that wait for the sink are joined into batches up to this size.
+const BATCH_BYTES: usize = 1 << 20;
+
+pub(super) struct Dispatcher {
+    env: Env,
+    store: Address<ToStore>,
+    manager: Address<ToManager>,
+    share: ShareId,
+    lease: Arc<Lease>,
+    sink: Arc<dyn Sink>,
+    round: Option<Delivery>,
+    /// The call into the sink, or the pause before a replay.
+    busy: Option<Task>,
+    /// Slows the replays to a sink that keeps dropping its batches.
+    backoff: Option<Backoff>,
+}
+
+/// The state of one round. Dropping it closes the round.
+struct Delivery {
+    round: Round,
+    prefix: Rc<AckedPrefix>,
+    waiting: VecDeque<(Block, Version, Permit)>,
+    watching: Option<Task>,
+    /// The last batch must be acknowledged before another is written.
+    barrier: bool,
+    /// A batch was dropped, and all before it are acknowledged.
+    ended: bool,
+    close: Option<Box<dyn FnOnce()>>,
+}
+
+impl Drop for Delivery {
+    fn drop(&mut self) {
+        self.close.take().into_iter().for_each(|close| close());
+    }
+}
+
+impl Delivery {
+    /// The next batch, and its operation if it stands alone.
+    fn next_batch(&mut self, lease: &Arc<Lease>) -> Option<(Batch, Option<Op>)> {
+        let lone = self.waiting.front()?.0.lone_op();
+        if self.prefix.is_broken() || (self.barrier || lone.is_some()) && !self.prefix.is_settled() {
+            return None;
+        }
+        self.barrier = lone.is_some();
+        let (first, mut end, mut permit) = self.waiting.pop_front()?;
+        let (mut bytes, mut blocks) = (first.weight(), vec![first]);
+        let joins = |bytes: usize, block: &Block| {
+            lone.is_none() && !block.outline().alone && bytes + block.weight() <= BATCH_BYTES
+        };
+        while let Some((block, its_end, its_permit)) = self.waiting.pop_front_if(|(block, ..)| joins(bytes, block)) {
+            (bytes, end) = (bytes + block.weight(), its_end);
+            permit.absorb(its_permit);
+            blocks.push(block);
+        }
+        Some((Batch::new(lease.clone(), blocks, permit, self.prefix.issue(end)), lone))
+    }
+}
+
+impl Dispatcher {
+    pub fn new(
+        env: &Env,
+        node: NodeId,
+        share: ShareId,
+        manager: Address<ToManager>,
+        lease: Arc<Lease>,
+        sink: Arc<dyn Sink>,
+    ) -> Self {
+        Self {
+            env: env.clone(),
+            store: node.store(),
+            manager,
+            share,
+            lease,
+            sink,
+            round: None,
+            busy: None,
+            backoff: None,
+        }
+    }
+
+    fn open_round(&mut self, replay: Replay, cx: &Cx<'_, Self>) {
+        let round = Round { share: self.share, span: self.lease.span.id, number: self.env.next_id() };
+        cx.send(&self.store, ToStore::Open { round, dispatcher: cx.address().clone(), replay });
+        let (env, me, store) = (self.env.clone(), cx.address().clone(), self.store.clone());
+        self.round = Some(Delivery {
+            round,
+            prefix: Rc::new(AckedPrefix::new()),
+            waiting: VecDeque::new(),
+            watching: None,
+            barrier: false,
+            ended: false,
+            close: Some(Box::new(move || env.transport().send(me.name(), &store, ToStore::Close { round }))),
+        });
+    }
+
+    /// Does the next thing, unless a call into the sink is under way.
+    fn advance(&mut self, cx: &mut Cx<'_, Self>) {
+        let Some(delivery) = self.round.as_mut().filter(|_| self.busy.is_none()) else { return };
+        if delivery.ended {
+            self.round = None;
+            let pause = self.backoff.as_mut().map_or(Duration::ZERO, |backoff| backoff.next(&mut self.env.random()));
+            self.backoff.get_or_insert_default();
+            self.busy = Some(cx.spawn(tokio::time::sleep(pause), |this, (), cx| {
+                this.busy = None;
+                this.open_round(Replay::Unacknowledged, cx);
+            }));
+            return;
+        }
+        let Some((batch, lone)) = delivery.next_batch(&self.lease) else { return };
+        let sink = self.sink.clone();
+        let write = contain("sink", async move {
+            match lone {
+                Some(Op::Ddl) => sink.apply_schema_change(batch).await,
+                Some(Op::Reset) => sink.reset_table(batch).await,
+                _ => sink.write(batch).await,
+            }
+        });
+        self.busy = Some(cx.spawn(write, |this, written, cx| {
+            this.busy = None;
+            match written {
+                Ok(()) => this.advance(cx),
+                Err(error) => this.fault(error, cx),
+            }
+        }));
+        self.watch(cx);
+    }
+
+    /// Waits for the next acknowledgement.
+    fn watch(&mut self, cx: &mut Cx<'_, Self>) {
+        let Some(delivery) = self.round.as_mut().filter(|delivery| delivery.watching.is_none()) else { return };
+        let prefix = delivery.prefix.clone();
+        delivery.watching = Some(cx.spawn(poll_fn(move |task| prefix.poll(task)), Self::acknowledged));
+    }
+
+    fn acknowledged(&mut self, outcome: Outcome, cx: &mut Cx<'_, Self>) {
+        let Some(delivery) = &mut self.round else { return };
+        (delivery.watching, delivery.ended) = (None, outcome.ended);
+        if let Some(through) = outcome.acked {
+            self.backoff = None;
+            cx.send(&self.store, ToStore::Ack { round: delivery.round, through });
+        }
+        if let Some(error) = outcome.error {
+            return self.fault(error, cx);
+        }
+        if !outcome.ended && !delivery.prefix.is_settled() {
+            self.watch(cx);
+        }
+        self.advance(cx);
+    }
+
+    fn fault(&mut self, error: Error, cx: &Cx<'_, Self>) {
+        // What was acknowledged just before the fault must not be delivered again.
+        if let Some(delivery) = self.round.take()
+            && let Some(through) = delivery.prefix.take_acked()
+        {
+            cx.send(&self.store, ToStore::Ack { round: delivery.round, through });
+        }
+        self.busy = None;
+        cx.send(&self.manager, ToManager::Fault { span: self.lease.span.id, error });
+    }
+}
+
+impl Role for Dispatcher {
+    type Mail = ToDispatcher;
+
+    fn start(&mut self, cx: &mut Cx<'_, Self>) {
+        let (sink, lease) = (self.sink.clone(), self.lease.clone());
+        let open = within(CALL_LIMIT, "sink", async move { sink.open(&lease).await });
+        self.busy = Some(cx.spawn(open, |this, opened, cx| {
+            this.busy = None;
+            match opened {
+                Ok(held) => this.open_round(Replay::Transactions { held }, cx),
+                Err(error) => this.fault(error, cx),
+            }
+        }));
+    }
+
+    fn handle(&mut self, ToDispatcher::Deliver { round, block, end, permit }: ToDispatcher, cx: &mut Cx<'_, Self>) {
+        if let Some(delivery) = self.round.as_mut().filter(|delivery| delivery.round.number == round) {
+            delivery.waiting.push_back((block, end, permit));
+            self.advance(cx);
+        }
+    }
+}

@@ -1,0 +1,13 @@
+//! The actors that touch changes: a source's Reader, and each node's EventStore, DispatcherManagers and Dispatchers.
+
+mod agent;
+mod dispatcher;
+mod event_store;
+mod fanout;
+mod manager;
+mod reader;
+mod tail;
+
+pub(crate) use agent::Agent;
+pub(crate) use event_store::EventStore;
+pub(crate) use reader::Reader;

@@ -1,0 +1,126 @@
+//! A runtime's settings, and the sources and sinks that it knows.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use super::{Runtime, threads};
+use crate::error::{Error, Result};
+use crate::sink::{self, SinkFactory};
+use crate::source::SourceFactory;
+
+const MAX_NODES: u32 = 256;
+const MIN_MEMORY_BUDGET: usize = 64 << 10;
+
+#[derive(Clone, Debug)]
+pub(super) enum Home {
+    Folder(PathBuf),
+    Ephemeral,
+}
+
+/// Describes a [`Runtime`]. It needs either [`data_dir`](Self::data_dir) or [`ephemeral`](Self::ephemeral).
+#[derive(Clone)]
+#[must_use]
+pub struct Builder {
+    pub(super) home: Option<Home>,
+    pub(super) nodes: u32,
+    pub(super) memory_budget: usize,
+    pub(super) disk_cap: usize,
+    pub(super) resume_stored: bool,
+    pub(super) sources: BTreeMap<String, Arc<dyn SourceFactory>>,
+    pub(super) sinks: BTreeMap<String, Arc<dyn SinkFactory>>,
+}
+
+impl Default for Builder {
+    fn default() -> Self {
+        let builder = Self {
+            home: None,
+            nodes: 2,
+            memory_budget: 16 << 20,
+            disk_cap: 2 << 30,
+            resume_stored: true,
+            sources: BTreeMap::new(),
+            sinks: BTreeMap::new(),
+        };
+        #[cfg(feature = "kafka")]
+        let builder = builder.sink("kafka", sink::kafka::sink);
+        builder.sink("stdout", sink::stdout::sink).sink("blackhole", sink::blackhole::sink)
+    }
+}
+
+impl Builder {
+    /// Keeps changefeeds and checkpoints in this folder, which is made if need be. One runtime at a time may use it.
+    pub fn data_dir(self, path: impl Into<PathBuf>) -> Self {
+        Self { home: Some(Home::Folder(path.into())), ..self }
+    }
+
+    /// Keeps nothing: no file, and nothing that holds a source's history once the process is gone.
+    /// What is committed while it does not run is never delivered.
+    pub fn ephemeral(self) -> Self {
+        Self { home: Some(Home::Ephemeral), ..self }
+    }
+
+    /// The number of nodes, each with a thread, a store and its own sink connections. The default is 2.
+    pub fn nodes(self, nodes: u32) -> Self {
+        Self { nodes, ..self }
+    }
+
+    /// The bytes of undelivered changes that each node keeps in memory. The default is 16 MiB.
+    pub fn memory_budget(self, bytes: usize) -> Self {
+        Self { memory_budget: bytes, ..self }
+    }
+
+    /// The bytes of undelivered changes that each node keeps on disk. Beyond them the changes wait in the source.
+    /// The default is 2 GiB.
+    pub fn disk_cap(self, bytes: usize) -> Self {
+        Self { disk_cap: bytes, ..self }
+    }
+
+    /// Whether stored changefeeds that have a sink start by themselves, which is the default. If not, each waits
+    /// for `create` or `resume`.
+    pub fn resume_stored(self, resume: bool) -> Self {
+        Self { resume_stored: resume, ..self }
+    }
+
+    /// Registers a source under a URI scheme. Register it at every start, so that stored changefeeds find it.
+    pub fn source(mut self, scheme: &str, factory: impl SourceFactory) -> Self {
+        self.sources.insert(scheme.to_ascii_lowercase(), Arc::new(factory));
+        self
+    }
+
+    /// Registers a sink under a URI scheme. Register it at every start, so that stored changefeeds find it.
+    pub fn sink(mut self, scheme: &str, factory: impl SinkFactory) -> Self {
+        self.sinks.insert(scheme.to_ascii_lowercase(), Arc::new(factory));
+        self
+    }
+
+    /// Opens the data directory and starts the actors.
+    pub async fn start(self) -> Result<Runtime> {
+        self.check()?;
+        let Some(home) = self.home.clone() else {
+            let remedy = "call .data_dir(…) to resume after a restart, or .ephemeral() to keep nothing";
+            return Err(Error::config("the runtime has nowhere to keep its checkpoints", remedy));
+        };
+        threads::start(self, home).await?.ready().await
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        if !(1..=MAX_NODES).contains(&self.nodes) {
+            return Err(Error::config(
+                format!("a process cannot have {} nodes", self.nodes),
+                format!("give 1 to {MAX_NODES}"),
+            ));
+        }
+        if self.memory_budget < MIN_MEMORY_BUDGET {
+            let cause = format!("a memory budget of {} bytes is too small", self.memory_budget);
+            return Err(Error::config(cause, format!("give at least {MIN_MEMORY_BUDGET}")));
+        }
+        Ok(())
+    }
+}
+
+impl std::fmt::Debug for Builder {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Builder").field("home", &self.home).field("nodes", &self.nodes).finish_non_exhaustive()
+    }
+}

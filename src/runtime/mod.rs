@@ -1,0 +1,194 @@
+//! The embedding API: a builder, the handle that it gives, and a subscription's stream of batches.
+
+mod batches;
+mod builder;
+mod cast;
+mod threads;
+
+use std::rc::Rc;
+use std::sync::Arc;
+
+pub use batches::Batches;
+pub use builder::Builder;
+#[cfg(feature = "testkit")]
+pub(crate) use cast::{Cast, Stage};
+use tokio::sync::{oneshot, watch};
+
+use crate::actor::Caller;
+use crate::change::Position;
+use crate::config::Changefeed;
+use crate::control::{Board, Coordinator, Hub, Status};
+use crate::error::{Error, ErrorKind, Result};
+use crate::protocol::NodeStatus;
+use crate::sink::stream::StreamSink;
+
+/// A running Tidemill. Clones are cheap and control the same one, from any thread and any async runtime.
+///
+/// The actors run on threads of their own. Dropping the last handle and the last [`Batches`] shuts them down in the
+/// background; [`shutdown`](Self::shutdown) also waits for that.
+#[derive(Clone)]
+pub struct Runtime(Arc<Inner>);
+
+pub(crate) struct Inner {
+    id: String,
+    coordinator: Caller<Coordinator>,
+    board: Arc<Board>,
+    /// Set, or dropped, to ask for the shutdown.
+    closing: watch::Sender<bool>,
+    /// How the shutdown went, once every thread has ended and the data directory is free.
+    closed: watch::Receiver<Option<Result<()>>>,
+}
+
+impl Runtime {
+    /// Starts to describe a runtime.
+    pub fn builder() -> Builder {
+        Builder::default()
+    }
+
+    /// The id of the data directory. It is in the names of the objects that this runtime makes on a source.
+    pub fn id(&self) -> &str {
+        &self.0.id
+    }
+
+    /// Creates a changefeed that has a sink, or resumes the stored one with its id, even if that is paused or failed.
+    ///
+    /// When it returns, every later commit will be delivered. A stored changefeed may get new credentials, settings
+    /// and tables; another source or sink is refused.
+    pub async fn create(&self, changefeed: Changefeed) -> Result<()> {
+        let request = changefeed.check()?;
+        if request.definition.sink.is_none() {
+            let cause = format!("changefeed {} has no sink", request.definition.id);
+            return Err(Error::config(cause, "give it one with .sink(…), or call subscribe"));
+        }
+        self.ask(async move |hub| hub.create(request, None).await).await
+    }
+
+    /// Creates or resumes a changefeed, as [`create`](Self::create) does, whose changes go to the caller.
+    ///
+    /// While nobody subscribes, the source keeps its changes. [`remove`](Self::remove) ends that.
+    pub async fn subscribe(&self, changefeed: Changefeed) -> Result<Batches> {
+        let request = changefeed.check()?;
+        if request.definition.sink.is_some() {
+            let cause = format!("changefeed {} has a sink, so it cannot have a subscriber", request.definition.id);
+            return Err(Error::config(cause, "leave the sink out, or call create"));
+        }
+        let stream = Arc::new(StreamSink::new());
+        // Made first, so that a caller who gives up waiting unsubscribes.
+        let batches = Batches::new(self.clone(), request.definition.id.clone(), stream.clone());
+        self.ask(async move |hub| hub.create(request, Some(stream)).await).await?;
+        Ok(batches)
+    }
+
+    /// Stops a changefeed and stores its checkpoint. It stays paused across restarts, and holds the source's history.
+    pub async fn pause(&self, id: &str) -> Result<()> {
+        let id = id.to_owned();
+        self.ask(async move |hub| hub.pause(&id).await).await
+    }
+
+    /// Starts a paused or failed changefeed from its checkpoint.
+    pub async fn resume(&self, id: &str) -> Result<()> {
+        let id = id.to_owned();
+        self.ask(async move |hub| hub.resume(&id).await).await
+    }
+
+    /// Deletes a changefeed and its hold on history. With the last one on a source goes all that was made there.
+    pub async fn remove(&self, id: &str) -> Result<()> {
+        let id = id.to_owned();
+        self.ask(async move |hub| hub.remove(&id).await).await
+    }
+
+    /// Waits until all that was committed before this call is delivered, and returns the stored checkpoint.
+    /// Fails if the changefeed fails or stops first.
+    pub async fn caught_up(&self, id: &str) -> Result<Position> {
+        let id = id.to_owned();
+        self.watch(async move |hub| hub.caught_up(&id).await).await
+    }
+
+    /// Waits until a changefeed has finished, stopped or failed; in the last case, with its error.
+    pub async fn ended(&self, id: &str) -> Result<()> {
+        let id = id.to_owned();
+        self.watch(async move |hub| hub.ended(&id).await).await
+    }
+
+    /// A changefeed's status. It never waits.
+    pub fn status(&self, id: &str) -> Option<Status> {
+        self.0.board.changefeeds.get(id).map(|status| status.clone())
+    }
+
+    /// Every changefeed's status, in the order of their ids.
+    pub fn changefeeds(&self) -> Vec<Status> {
+        let mut all: Vec<_> = self.0.board.changefeeds.iter().map(|status| status.clone()).collect();
+        all.sort_by(|a, b| a.id.cmp(&b.id));
+        all
+    }
+
+    /// Every node's load, as last reported.
+    pub fn nodes(&self) -> Vec<NodeStatus> {
+        let mut all: Vec<_> = self.0.board.nodes.iter().map(|status| status.clone()).collect();
+        all.sort_by_key(|status| status.id);
+        all
+    }
+
+    /// Gives the sinks five seconds to finish what they have, stores the checkpoints, ends all threads and frees the
+    /// data directory. An error means that some changes will be delivered again.
+    pub async fn shutdown(&self) -> Result<()> {
+        self.0.closing.send_replace(true);
+        let mut closed = self.0.closed.clone();
+        closed
+            .wait_for(Option::is_some)
+            .await
+            .ok()
+            .and_then(|outcome| outcome.clone())
+            .unwrap_or_else(|| Err(interrupted()))
+    }
+
+    /// Has the Coordinator do something, to the end even if the caller gives up.
+    fn ask<T, F>(&self, request: F) -> impl Future<Output = Result<T>> + Send + use<T, F>
+    where
+        T: Send + 'static,
+        F: AsyncFnOnce(&Rc<Hub>) -> Result<T> + Send + 'static,
+    {
+        ask(&self.0.coordinator, request)
+    }
+
+    /// Has the Coordinator wait for something, for as long as the caller does.
+    async fn watch<T: Send + 'static>(
+        &self,
+        wait: impl AsyncFnOnce(&Rc<Hub>) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let (_waiting, gave_up) = oneshot::channel::<()>();
+        let wait = async move |hub: &Rc<Hub>| {
+            tokio::select! {
+                biased;
+                outcome = wait(hub) => outcome,
+                _ = gave_up => Err(interrupted()),
+            }
+        };
+        self.ask(wait).await
+    }
+}
+
+impl std::fmt::Debug for Runtime {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Runtime").field("id", &self.id()).finish_non_exhaustive()
+    }
+}
+
+/// Sends the request at once.
+fn ask<T, F>(coordinator: &Caller<Coordinator>, request: F) -> impl Future<Output = Result<T>> + Send + use<T, F>
+where
+    T: Send + 'static,
+    F: AsyncFnOnce(&Rc<Hub>) -> Result<T> + Send + 'static,
+{
+    let (reply, answer) = oneshot::channel();
+    coordinator.call(move |coordinator, _| {
+        let hub = coordinator.hub().clone();
+        coordinator.hub().spawn(async move { drop(reply.send(request(&hub).await)) });
+    });
+    async move { answer.await.unwrap_or_else(|_| Err(interrupted())) }
+}
+
+fn interrupted() -> Error {
+    let cause = "the runtime has shut down, or restarted its coordinator, before it could answer";
+    Error::new(ErrorKind::Interrupted, cause, "try again on a running runtime")
+}

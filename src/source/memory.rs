@@ -1,0 +1,303 @@
+//! The `memory` source: tables and a commit log inside the process, which the host writes to.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::ops::Bound;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use base64::prelude::{BASE64_STANDARD, Engine};
+use parking_lot::Mutex;
+use tokio::sync::watch;
+
+use super::{ChangeStream, Chunk, ChunkRequest, Event, ReadRequest, Source, SourceContext, SourceFactory, TableInfo};
+use crate::actor::Clock;
+use crate::change::{
+    Block, BlockBuilder, Column, Op, Position, RowBuf, Table, TableId, TableName, Transaction, Value, Version,
+    Watermark,
+};
+use crate::error::{Error, ErrorKind, Result};
+
+/// Small transactions are read in runs of up to this size.
+const READ_BYTES: usize = 128 << 10;
+/// A stream with nothing to read says so this often.
+const HEARTBEAT: Duration = Duration::from_secs(1);
+
+/// A source that the host writes transactions to. Clones share the data.
+///
+/// Register it as `builder().source("memory", source.clone())` and name it `memory://`. Its log is kept until every
+/// changefeed has delivered it, and is gone with the process; a stored changefeed resumes only on the same value.
+#[derive(Clone)]
+pub struct MemorySource(Arc<Shared>);
+
+struct Shared {
+    identity: String,
+    clock: Clock,
+    state: Mutex<State>,
+    commits: watch::Sender<()>,
+}
+
+#[derive(Default)]
+struct State {
+    /// Each table's present layout, and its rows by key.
+    tables: BTreeMap<TableId, (Arc<Table>, BTreeMap<Vec<u8>, RowBuf>)>,
+    log: VecDeque<Block>,
+    head: Watermark,
+    released: Position,
+    streams_opened: u64,
+}
+
+impl Default for MemorySource {
+    fn default() -> Self {
+        Self::with(Clock::new(None), fastrand::u64(..))
+    }
+}
+
+impl MemorySource {
+    /// A source with no tables.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    pub(crate) fn with(clock: Clock, id: u64) -> Self {
+        let identity = format!("memory source {id:016x}");
+        Self(Arc::new(Shared { identity, clock, state: Mutex::default(), commits: watch::Sender::new(()) }))
+    }
+
+    /// Adds an empty table, which needs a key.
+    pub fn create_table(
+        &self,
+        schema: &str,
+        table: &str,
+        columns: impl IntoIterator<Item = Column>,
+    ) -> Result<Arc<Table>> {
+        let mut state = self.0.state.lock();
+        let table =
+            Arc::new(Table::new(TableId(state.tables.len() as u64 + 1), TableName::new(schema, table), columns));
+        if !table.has_key() || state.tables.values().any(|(other, _)| other.name == table.name) {
+            return Err(Error::config(
+                format!("{table} has no key, or exists already"),
+                "give it a new name and a Column::key",
+            ));
+        }
+        state.tables.insert(table.id, (table.clone(), BTreeMap::new()));
+        Ok(table)
+    }
+
+    /// Starts a transaction. Nothing of it shows until it commits.
+    pub fn transaction(&self) -> MemoryTransaction<'_> {
+        MemoryTransaction { source: self, changes: Vec::new() }
+    }
+
+    /// How many streams have been opened on it: more than one means that history was read again.
+    pub fn streams_opened(&self) -> u64 {
+        self.0.state.lock().streams_opened
+    }
+
+    /// The position up to which its log has been given up.
+    pub fn released(&self) -> Position {
+        self.0.state.lock().released
+    }
+}
+
+impl std::fmt::Debug for MemorySource {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.0.identity)
+    }
+}
+
+/// Changes to a [`MemorySource`] that commit together. A row is one value for each column, in the table's order.
+#[must_use = "nothing happens until `commit`"]
+pub struct MemoryTransaction<'a> {
+    source: &'a MemorySource,
+    changes: Vec<(Op, Arc<Table>, Option<RowBuf>, Option<RowBuf>)>,
+}
+
+fn row<'v>(values: impl IntoIterator<Item = Value<'v>>) -> Option<RowBuf> {
+    Some(values.into_iter().collect())
+}
+
+impl MemoryTransaction<'_> {
+    /// Adds a row.
+    pub fn insert<'v>(self, table: &Arc<Table>, values: impl IntoIterator<Item = Value<'v>>) -> Self {
+        self.change(Op::Insert, table, None, row(values))
+    }
+
+    /// Replaces a row. Of the old one only the key is needed; its other values may be [`Value::Absent`].
+    pub fn update<'v>(
+        self,
+        table: &Arc<Table>,
+        before: impl IntoIterator<Item = Value<'v>>,
+        after: impl IntoIterator<Item = Value<'v>>,
+    ) -> Self {
+        self.change(Op::Update, table, row(before), row(after))
+    }
+
+    /// Removes a row. Only its key is needed; its other values may be [`Value::Absent`].
+    pub fn delete<'v>(self, table: &Arc<Table>, before: impl IntoIterator<Item = Value<'v>>) -> Self {
+        self.change(Op::Delete, table, row(before), None)
+    }
+
+    /// Removes all rows.
+    pub fn truncate(self, table: &Arc<Table>) -> Self {
+        self.change(Op::Truncate, table, None, None)
+    }
+
+    /// Adds any change, with the rows that [`BlockBuilder::push`] takes for it.
+    pub fn change(mut self, op: Op, table: &Arc<Table>, before: Option<RowBuf>, after: Option<RowBuf>) -> Self {
+        self.changes.push((op, table.clone(), before, after));
+        self
+    }
+
+    /// Writes all of the changes or, after an error, none. Returns the transaction's position.
+    pub fn commit(self) -> Result<Position> {
+        let shared = &self.source.0;
+        let mut state = shared.state.lock();
+        let (id, time_micros) = (state.head.position.offset() + 1, shared.clock.unix_micros());
+        let head = Watermark { position: Position::at(id), time_micros, token: None };
+        let mut builder = BlockBuilder::new(state.head.clone());
+        builder.begin(Transaction { position: head.position, commit_micros: time_micros, id })?;
+        for (op, table, before, after) in &self.changes {
+            if state.tables.get(&table.id).is_none_or(|(known, _)| known.name != table.name) {
+                return Err(Error::config(
+                    format!("{table} is not a table of this source"),
+                    "use one from create_table",
+                ));
+            }
+            builder.push(*op, table, before.as_ref(), after.as_ref())?;
+        }
+        builder.commit(head.clone())?;
+        state.log.extend(std::iter::from_fn(|| builder.flush()));
+        self.changes.into_iter().for_each(|change| state.apply(change));
+        state.head = head;
+        shared.commits.send_replace(());
+        Ok(state.head.position)
+    }
+}
+
+impl State {
+    fn apply(&mut self, (op, table, before, after): (Op, Arc<Table>, Option<RowBuf>, Option<RowBuf>)) {
+        let Some((layout, rows)) = self.tables.get_mut(&table.id) else { return };
+        let key = |row: &RowBuf| row.as_row(&table).key().map(|key| key.fingerprint()).unwrap_or_default();
+        let old = before.as_ref().or(after.as_ref()).and_then(|row| rows.remove(&key(row)));
+        match (op, after) {
+            (Op::Truncate, _) => rows.clear(),
+            (Op::Ddl, _) => *layout = table,
+            (_, Some(mut new)) => {
+                if let Some(old) = old {
+                    let values = new
+                        .as_row(&table)
+                        .iter()
+                        .zip(old.as_row(&table).iter().map(|(_, old)| old).chain(std::iter::repeat(Value::Null)));
+                    new = values.map(|((_, new), old)| if new == Value::Unchanged { old } else { new }).collect();
+                }
+                rows.insert(key(&new), new);
+            }
+            (_, None) => {}
+        }
+    }
+}
+
+impl SourceFactory for MemorySource {
+    fn source(&self, context: &SourceContext) -> Result<Arc<dyn Source>> {
+        context.uri.allow_params(&[])?;
+        Ok(Arc::new(self.clone()))
+    }
+}
+
+#[async_trait]
+impl Source for MemorySource {
+    async fn identify(&self) -> Result<String> {
+        Ok(self.0.identity.clone())
+    }
+
+    async fn tables(&self) -> Result<Vec<TableInfo>> {
+        let info = |table: &Table| TableInfo { id: table.id, name: table.name.clone(), obstacle: None };
+        Ok(self.0.state.lock().tables.values().map(|(table, _)| info(table)).collect())
+    }
+
+    async fn head(&self) -> Result<Watermark> {
+        Ok(self.0.state.lock().head.clone())
+    }
+
+    async fn read(&self, request: ReadRequest) -> Result<Box<dyn ChangeStream>> {
+        self.0.state.lock().streams_opened += 1;
+        let cursor = request.after.end();
+        Ok(Box::new(Stream {
+            source: self.clone(),
+            commits: self.0.commits.subscribe(),
+            cursor,
+            watermark: request.after,
+        }))
+    }
+
+    async fn copy_chunk(&self, request: ChunkRequest) -> Result<Chunk> {
+        let state = self.0.state.lock();
+        let after = request.after.map(|key| BASE64_STANDARD.decode(key)).transpose().ok();
+        let (Some((table, rows)), Some(after)) = (state.tables.get(&request.table), after) else {
+            return Err(Error::config("the chunk's table or start is not from this source", "ask for another"));
+        };
+        let mut rows = rows.range((after.map_or(Bound::Unbounded, Bound::Excluded), Bound::Unbounded)).peekable();
+        let (mut builder, mut last) = (BlockBuilder::new(Watermark::default()), None);
+        if rows.peek().is_some() {
+            builder.begin(Transaction {
+                position: state.head.position,
+                commit_micros: state.head.time_micros,
+                id: 0,
+            })?;
+            for (key, row) in rows.by_ref().take(request.max_rows.max(1)) {
+                builder.push(Op::Read, table, None, Some(row))?;
+                last = Some(key);
+            }
+            builder.commit(state.head.clone())?;
+        }
+        let next = last.filter(|_| rows.peek().is_some()).map(|key| BASE64_STANDARD.encode(key));
+        let blocks = std::iter::from_fn(|| builder.flush()).collect();
+        Ok(Chunk { blocks, position: state.head.position, snapshot: String::new(), next })
+    }
+
+    async fn release(&self, upto: &Watermark) -> Result<()> {
+        let mut state = self.0.state.lock();
+        state.released = state.released.max(upto.position);
+        while state.log.pop_front_if(|block| block.outline().end() <= upto.end()).is_some() {}
+        Ok(())
+    }
+}
+
+struct Stream {
+    source: MemorySource,
+    commits: watch::Receiver<()>,
+    cursor: Version,
+    watermark: Watermark,
+}
+
+impl Stream {
+    fn read(&mut self) -> Result<Option<Block>> {
+        let state = self.source.0.state.lock();
+        if self.watermark.position < state.released {
+            let cause =
+                format!("the log starts after {}, and was asked for after {}", state.released, self.watermark.position);
+            return Err(Error::new(ErrorKind::HistoryGone, cause, "start a new changefeed"));
+        }
+        let first = state.log.partition_point(|block| block.outline().end() <= self.cursor);
+        let Some(block) = Block::join(state.log.range(first..).cloned(), READ_BYTES).map(|(block, _)| block) else {
+            return Ok(None);
+        };
+        (self.cursor, self.watermark) = (block.outline().end(), block.watermark().clone());
+        Ok(Some(block))
+    }
+}
+
+#[async_trait]
+impl ChangeStream for Stream {
+    async fn next(&mut self) -> Result<Event> {
+        loop {
+            if let Some(block) = self.read()? {
+                return Ok(Event::Block(block));
+            }
+            if tokio::time::timeout(HEARTBEAT, self.commits.changed()).await.is_err() {
+                return Ok(Event::Block(Block::empty(self.watermark.clone())));
+            }
+        }
+    }
+}
