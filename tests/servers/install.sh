@@ -58,10 +58,10 @@ need_postgres() {
 
 # classpath POM prints the class path of a pom's dependencies, which Maven fetches on first use.
 classpath() {
-    local pom=$1 list jars
+    local pom=$1 list files
     list=$PWD/target/classpaths/$(cksum <"$pom" | tr ' ' -)
     # The list outlives the jars when Maven's repository is emptied.
-    if ! { [[ -s $list ]] && IFS=: read -ra jars <<<"$(<"$list")" && ls "${jars[@]}" &>/dev/null; }; then
+    if ! { [[ -s $list ]] && IFS=: read -ra files <<<"$(<"$list")" && ls "${files[@]}" &>/dev/null; }; then
         need mvn:maven
         echo "Fetching the jars that $pom names" >&2
         mvn --batch-mode --quiet --file "$pom" -Dmdep.outputFile="$list.$$" \

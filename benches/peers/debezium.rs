@@ -1,0 +1,67 @@
+//! How the Debezium embedded engine is set up and started.
+
+use std::process::Command;
+use std::sync::OnceLock;
+
+use crate::server::{PUBLICATION, Server};
+use crate::{HERE, Result};
+
+const JVM_FLAGS: [&str; 4] =
+    ["-XX:+UseParallelGC", "-Xms1g", "-Xmx1g", "-Dorg.slf4j.simpleLogger.defaultLogLevel=warn"];
+
+/// What the engine is tuned for.
+#[derive(Clone, Copy)]
+pub enum Goal {
+    Backlog,
+    Latency,
+}
+
+/// Fetches the jars and compiles our consumer, the first time that it is called.
+pub fn classpath() -> Result<&'static str> {
+    static CLASSPATH: OnceLock<String> = OnceLock::new();
+    if let Some(classpath) = CLASSPATH.get() {
+        return Ok(classpath);
+    }
+    // Standard error is left to the user, who may be asked for a password by sudo.
+    let built = Command::new(format!("{HERE}/debezium/build")).stderr(std::io::stderr()).output()?;
+    if !built.status.success() {
+        return Err("Debezium is not to be had: leave it out with --peers".into());
+    }
+    Ok(CLASSPATH.get_or_init(|| String::from_utf8_lossy(&built.stdout).trim().to_owned()))
+}
+
+/// The command that reads `rows` rows from an existing slot.
+pub fn command(server: &Server, slot: &str, goal: Goal, rows: u64) -> Result<Command> {
+    let (mode, batch, queue, poll_ms) = match goal {
+        Goal::Backlog => ("backlog", 8192, 32768, 10),
+        Goal::Latency => ("latency", 2048, 8192, 1),
+    };
+    let login = server.login()?;
+    let settings = format!(
+        "name=bench
+        connector.class=io.debezium.connector.postgresql.PostgresConnector
+        database.hostname={}
+        database.port={}
+        database.user={}
+        database.password={}
+        database.dbname={}
+        plugin.name=pgoutput
+        slot.name={slot}
+        publication.name={PUBLICATION}
+        snapshot.mode=no_data
+        topic.prefix=cdc
+        converter.schemas.enable=false
+        offset.storage=org.apache.kafka.connect.storage.FileOffsetBackingStore
+        offset.storage.file.filename={slot}.offsets
+        max.batch.size={batch}
+        max.queue.size={queue}
+        poll.interval.ms={poll_ms}",
+        login.host, login.port, login.user, login.password, login.database
+    );
+    let file = server.scratch.join(format!("{slot}.properties"));
+    std::fs::write(&file, settings)?;
+    let mut command = Command::new("java");
+    command.current_dir(&server.scratch).args(JVM_FLAGS);
+    command.args(["-cp", classpath()?, "Consumer", mode, &rows.to_string()]).arg(file);
+    Ok(command)
+}

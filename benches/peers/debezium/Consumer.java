@@ -1,0 +1,101 @@
+import io.debezium.engine.ChangeEvent;
+import io.debezium.engine.DebeziumEngine;
+import io.debezium.engine.format.Json;
+import java.io.IOException;
+import java.io.Reader;
+import java.nio.file.Files;
+import java.nio.file.Path;
+import java.time.Instant;
+import java.time.temporal.ChronoUnit;
+import java.util.List;
+import java.util.Properties;
+
+/**
+ * The Debezium embedded engine as a peer: {@code Consumer backlog|latency ROWS PROPERTIES_FILE}.
+ * It takes that many rows as JSON and drops them. What it prints is described in consumer.rs.
+ */
+public final class Consumer implements DebeziumEngine.ChangeConsumer<ChangeEvent<String, String>> {
+    /** How far the process had come at the end of a batch. */
+    private record Mark(long rows, long nanos, long cpuNanos) {
+        static Mark at(long rows) {
+            long cpuNanos = ProcessHandle.current().info().totalCpuDuration().orElseThrow().toNanos();
+            return new Mark(rows, System.nanoTime(), cpuNanos);
+        }
+    }
+
+    private final boolean latency;
+    private final long expected;
+    private final StringBuilder delays = new StringBuilder();
+    private Mark half = Mark.at(0);
+    private long rows;
+
+    private Consumer(boolean latency, long expected) {
+        this.latency = latency;
+        this.expected = expected;
+    }
+
+    public static void main(String[] args) throws IOException {
+        Properties settings = new Properties();
+        try (Reader file = Files.newBufferedReader(Path.of(args[2]))) {
+            settings.load(file);
+        }
+        DebeziumEngine.create(Json.class)
+                .using(settings)
+                .using((success, message, error) -> {
+                    System.err.println("the engine stopped early: " + message);
+                    Runtime.getRuntime().halt(1);
+                })
+                .notifying(new Consumer(args[0].equals("latency"), Long.parseLong(args[1])))
+                .build()
+                .run();
+    }
+
+    @Override
+    public void handleBatch(
+            List<ChangeEvent<String, String>> batch,
+            DebeziumEngine.RecordCommitter<ChangeEvent<String, String>> committer)
+            throws InterruptedException {
+        Instant arrived = Instant.now();
+        for (ChangeEvent<String, String> event : batch) {
+            // The tombstone that follows each delete is no row.
+            if (event.value() != null) {
+                rows++;
+                if (latency) {
+                    noteDelay(event.value(), arrived);
+                }
+            }
+            committer.markProcessed(event);
+        }
+        committer.markBatchFinished();
+        if (rows >= expected) {
+            finish();
+        } else if (!latency && rows <= expected / 2) {
+            half = Mark.at(rows);
+        }
+    }
+
+    private void noteDelay(String json, Instant arrived) {
+        if (rows == 1) {
+            System.out.println("ready");
+        }
+        // A search, since parsing the record would add to the engine's load.
+        String key = "\"ts_us\":";
+        int start = json.indexOf(key, json.indexOf("\"source\":")) + key.length();
+        long micros = Long.parseLong(json, start, json.indexOf(',', start), 10);
+        Instant committed = Instant.EPOCH.plus(micros, ChronoUnit.MICROS);
+        delays.append(ChronoUnit.MICROS.between(committed, arrived)).append('\n');
+    }
+
+    private void finish() {
+        Mark end = Mark.at(rows);
+        if (latency) {
+            System.out.print(delays);
+        } else {
+            System.out.println((end.rows - half.rows) + " " + (end.nanos - half.nanos) + " " + (end.cpuNanos - half.cpuNanos));
+        }
+        System.out.flush();
+        System.err.println(rows + " changes delivered");
+        // An orderly stop would only add its waits to the engine's time.
+        Runtime.getRuntime().halt(0);
+    }
+}
