@@ -17,7 +17,21 @@ use super::table::Table;
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Block {
     outline: Arc<Outline>,
+    #[serde(with = "as_base64")]
     bytes: Bytes,
+}
+
+mod as_base64 {
+    use base64::prelude::{BASE64_STANDARD, Engine};
+    use serde::{Deserialize, Deserializer, Serializer, de};
+
+    pub fn serialize<S: Serializer>(bytes: &[u8], serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_str(&BASE64_STANDARD.encode(bytes))
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<bytes::Bytes, D::Error> {
+        BASE64_STANDARD.decode(String::deserialize(deserializer)?).map(Into::into).map_err(de::Error::custom)
+    }
 }
 
 /// All that is known of a block without its bytes. It stays in memory while they are on disk.

@@ -8,7 +8,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use parking_lot::Mutex;
-use tokio::sync::watch;
+use tokio::sync::Notify;
 
 use super::{ChangeStream, Chunk, ChunkRequest, Event, ReadRequest, Source, SourceContext, SourceFactory, TableInfo};
 use crate::actor::Clock;
@@ -34,7 +34,8 @@ struct Shared {
     identity: String,
     clock: Clock,
     state: Mutex<State>,
-    commits: watch::Sender<()>,
+    /// Not a `watch` channel, which wakes its waiters in a random order.
+    committed: Notify,
 }
 
 #[derive(Default)]
@@ -61,7 +62,7 @@ impl MemorySource {
 
     pub(crate) fn with(clock: Clock, id: u64) -> Self {
         let identity = format!("memory source {id:016x}");
-        Self(Arc::new(Shared { identity, clock, state: Mutex::default(), commits: watch::Sender::new(()) }))
+        Self(Arc::new(Shared { identity, clock, state: Mutex::default(), committed: Notify::new() }))
     }
 
     /// Adds an empty table, which needs a key.
@@ -170,7 +171,7 @@ impl MemoryTransaction<'_> {
         state.log.extend(std::iter::from_fn(|| builder.flush()));
         self.changes.into_iter().for_each(|change| state.apply(change));
         state.head = head;
-        shared.commits.send_replace(());
+        shared.committed.notify_waiters();
         Ok(state.head.position)
     }
 }
@@ -223,12 +224,7 @@ impl Source for MemorySource {
     async fn read(&self, request: ReadRequest) -> Result<Box<dyn ChangeStream>> {
         self.0.state.lock().streams_opened += 1;
         let cursor = request.after.end();
-        Ok(Box::new(Stream {
-            source: self.clone(),
-            commits: self.0.commits.subscribe(),
-            cursor,
-            watermark: request.after,
-        }))
+        Ok(Box::new(Stream { source: self.clone(), cursor, watermark: request.after }))
     }
 
     async fn copy_chunk(&self, request: ChunkRequest) -> Result<Chunk> {
@@ -266,7 +262,6 @@ impl Source for MemorySource {
 
 struct Stream {
     source: MemorySource,
-    commits: watch::Receiver<()>,
     cursor: Version,
     watermark: Watermark,
 }
@@ -291,11 +286,13 @@ impl Stream {
 #[async_trait]
 impl ChangeStream for Stream {
     async fn next(&mut self) -> Result<Event> {
+        let shared = self.source.0.clone();
         loop {
+            let committed = shared.committed.notified();
             if let Some(block) = self.read()? {
                 return Ok(Event::Block(block));
             }
-            if tokio::time::timeout(HEARTBEAT, self.commits.changed()).await.is_err() {
+            if tokio::time::timeout(HEARTBEAT, committed).await.is_err() {
                 return Ok(Event::Block(Block::empty(self.watermark.clone())));
             }
         }

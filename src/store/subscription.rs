@@ -159,7 +159,8 @@ impl Subscription {
                 continue;
             };
             // The oldest block always proceeds, however large it is and whatever stale batches still hold.
-            let oldest = || self.in_flight.is_empty().then(|| self.quota.take(entry.weight));
+            let oldest =
+                || (self.in_flight.is_empty() || self.quota.used() == 0).then(|| self.quota.take(entry.weight));
             let Some(permit) = self.quota.try_take(entry.weight).or_else(oldest) else { return };
             let round = consumer.round;
             self.served = span;

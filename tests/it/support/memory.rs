@@ -80,7 +80,7 @@ pub enum Mood {
 #[derive(Clone, Default)]
 pub struct Recorder {
     pub state: Arc<Mutex<Recorded>>,
-    mood: tokio::sync::watch::Sender<Mood>,
+    mood_changed: Arc<tokio::sync::Notify>,
 }
 
 #[derive(Default)]
@@ -91,6 +91,7 @@ pub struct Recorded {
     pub held: Option<Version>,
     /// Writes that went wrong in a way that no sink should ever see.
     pub violations: Vec<String>,
+    mood: Mood,
     epochs: BTreeMap<tidemill::TableId, tidemill::Epoch>,
 }
 
@@ -103,7 +104,8 @@ impl Recorder {
     }
 
     pub fn set(&self, mood: Mood) {
-        self.mood.send_replace(mood);
+        self.state.lock().mood = mood;
+        self.mood_changed.notify_waiters();
     }
 
     pub fn rows(&self) -> Vec<Delivered> {
@@ -126,11 +128,14 @@ impl Sink for Recorder {
     }
 
     async fn write(&self, batch: Batch) -> Result<()> {
-        let mood = self.mood.subscribe().wait_for(|mood| !matches!(mood, Mood::Stuck)).await.unwrap().clone();
-        match mood {
-            Mood::Failing(error) => return Err(error),
-            Mood::Panicking => std::panic::resume_unwind(Box::new("the test says so")),
-            Mood::Working | Mood::Stuck => {}
+        loop {
+            let (changed, mood) = (self.mood_changed.notified(), self.state.lock().mood.clone());
+            match mood {
+                Mood::Working => break,
+                Mood::Stuck => changed.await,
+                Mood::Failing(error) => return Err(error),
+                Mood::Panicking => std::panic::resume_unwind(Box::new("the test says so")),
+            }
         }
         let mut state = self.state.lock();
         for change in batch.changes() {
