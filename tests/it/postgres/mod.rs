@@ -1,1 +1,4 @@
-//! Tests.
+//! The PostgreSQL source against real servers.
+
+mod reader;
+mod streaming;

@@ -1,0 +1,134 @@
+//! One database as one owner sees it: kept connections, the names of the owner's objects, and the end of the log.
+//!
+//! Every connection holds a shared advisory lock on the owner, which is how others tell that it is running.
+
+use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use postgres_protocol::escape::escape_literal;
+use serde::Deserialize;
+
+use super::connect::{Purpose, connect};
+use super::fault::{Outcome, Step};
+use super::partition::Lineage;
+use super::settings::Settings;
+use super::wire::Connection;
+use crate::change::{Position, Watermark};
+
+pub const PREFIX: &str = "tidemill_";
+/// One for the audit, and one for whatever else runs beside it.
+const KEPT_CONNECTIONS: usize = 2;
+
+/// SQL for the server's clock, in microseconds since 1970.
+pub const CLOCK: &str = "(extract(epoch FROM clock_timestamp()) * 1000000)::int8";
+/// SQL for the timeline that the server writes.
+pub const TIMELINE: &str = "('x' || left(pg_walfile_name(pg_current_wal_lsn()), 8))::bit(32)::int8::text";
+
+pub struct Server {
+    pub settings: Arc<Settings>,
+    pub owner: String,
+    pub durable: bool,
+    pub lineage: Mutex<Lineage>,
+    kept: Mutex<Vec<Connection>>,
+}
+
+/// SQL for the key of an owner's advisory lock.
+pub fn owner_lock(owner: &str) -> String {
+    format!("hashtextextended({}, 0)", escape_literal(&format!("{PREFIX}{owner}")))
+}
+
+impl Server {
+    pub fn new(settings: Settings, owner: String, durable: bool) -> Self {
+        Self { settings: Arc::new(settings), owner, durable, lineage: Mutex::default(), kept: Mutex::default() }
+    }
+
+    pub async fn connect(&self, purpose: Purpose) -> Outcome<Connection> {
+        let mut connection = connect(&self.settings, purpose).await?;
+        connection
+            .execute(Step::Query, &format!("SELECT pg_advisory_lock_shared({})", owner_lock(&self.owner)))
+            .await?;
+        Ok(connection)
+    }
+
+    /// A connection for SQL: a kept one that is still alive, or a new one.
+    pub async fn sql(&self) -> Outcome<Session<'_>> {
+        loop {
+            let Some(mut connection) = self.kept.lock().pop() else { break };
+            if connection.is_usable() {
+                return Ok(Session { server: self, connection: vec![connection] });
+            }
+        }
+        Ok(Session { server: self, connection: vec![self.connect(Purpose::Sql).await?] })
+    }
+
+    pub async fn disconnect(&self) {
+        let kept = std::mem::take(&mut *self.kept.lock());
+        for connection in kept {
+            connection.close().await;
+        }
+    }
+
+    /// The name of the slot and of the publication that we create. Slot names are shared by all databases.
+    pub fn own_name(&self, sql: &Connection) -> String {
+        format!("{PREFIX}{}_{}", self.owner, sql.facts.database_id)
+    }
+
+    pub fn publication(&self, sql: &Connection) -> String {
+        self.settings.publication.clone().unwrap_or_else(|| self.own_name(sql))
+    }
+
+    pub fn owns_publication(&self) -> bool {
+        self.settings.publication.is_none()
+    }
+}
+
+/// The end of the log, flushed, so that a stream can reach it and a crash cannot take it back.
+pub async fn head(sql: &mut Connection) -> Outcome<Watermark> {
+    #[derive(Deserialize)]
+    struct Head {
+        position: Position,
+        clock: i64,
+        timeline: Arc<str>,
+    }
+    // Asynchronous commits lie between the two ends. Committing a message of our own flushes them.
+    let query = format!(
+        "SELECT CASE WHEN inserted = pg_current_wal_flush_lsn() THEN inserted
+                     ELSE pg_logical_emit_message(true, 'tidemill', '') END AS position,
+                {CLOCK} AS clock, {TIMELINE} AS timeline
+         FROM pg_current_wal_insert_lsn() inserted"
+    );
+    let head: Head = sql.one(&query, &[]).await?;
+    Ok(Watermark { position: head.position, time_micros: head.clock, token: Some(head.timeline) })
+}
+
+/// A connection on loan. It goes back only if it is idle, so a dropped call leaves nothing half-read.
+pub struct Session<'a> {
+    server: &'a Server,
+    /// Exactly one, until the drop moves it out.
+    connection: Vec<Connection>,
+}
+
+impl Deref for Session<'_> {
+    type Target = Connection;
+
+    fn deref(&self) -> &Connection {
+        &self.connection[0]
+    }
+}
+
+impl DerefMut for Session<'_> {
+    fn deref_mut(&mut self) -> &mut Connection {
+        &mut self.connection[0]
+    }
+}
+
+impl Drop for Session<'_> {
+    fn drop(&mut self) {
+        self.connection.retain_mut(Connection::is_usable);
+        let mut kept = self.server.kept.lock();
+        if kept.len() < KEPT_CONNECTIONS {
+            kept.append(&mut self.connection);
+        }
+    }
+}

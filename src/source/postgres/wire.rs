@@ -1,0 +1,259 @@
+//! One open connection: its messages, and statements with text results. Replication uses it too.
+//!
+//! Every wait has a deadline. A connection whose call was dropped or failed halfway is never idle again.
+
+use std::fmt::Display;
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::{Buf, BytesMut};
+use futures_util::FutureExt;
+use postgres_protocol::IsNull;
+use postgres_protocol::message::frontend;
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadHalf, WriteHalf};
+use tokio::time::timeout;
+
+use super::fault::{Fault, Outcome, Step, garbled, lost};
+use super::settings::Settings;
+use crate::error::{Error, Result};
+
+/// Longer than the session's `statement_timeout`, so that a live server speaks first.
+const ANSWER_DEADLINE: Duration = Duration::from_secs(35);
+const GOODBYE_DEADLINE: Duration = Duration::from_secs(2);
+/// The most that one `fill` gathers, unless a single message is larger.
+const READ_BYTES: usize = 256 << 10;
+const HEADER: usize = 5;
+
+pub trait Transport: AsyncRead + AsyncWrite + Send + Sync + Unpin {}
+impl<T: AsyncRead + AsyncWrite + Send + Sync + Unpin> Transport for T {}
+
+/// The receiving half. Messages are lent from its buffer, never copied.
+pub struct Inbox {
+    socket: ReadHalf<Box<dyn Transport>>,
+    buffer: BytesMut,
+    /// The length of the message that was lent last.
+    lent: usize,
+    /// The buffer grew for one large message.
+    swollen: bool,
+}
+
+impl Inbox {
+    /// Lets go of the last message, and says whether another has arrived whole.
+    #[inline]
+    pub fn ready(&mut self) -> Result<bool> {
+        self.buffer.advance(std::mem::take(&mut self.lent));
+        let Some(&[_, a, b, c, d]) = self.buffer.first_chunk() else { return Ok(false) };
+        match usize::try_from(i32::from_be_bytes([a, b, c, d])) {
+            Ok(length @ 4..) => {
+                self.lent = if length < self.buffer.len() { length + 1 } else { 0 };
+                Ok(self.lent > 0)
+            }
+            _ => Err(garbled("a message of impossible length")),
+        }
+    }
+
+    /// The tag and body of the message that `ready` announced.
+    #[inline]
+    pub fn message(&self) -> (u8, &[u8]) {
+        (self.buffer.first().copied().unwrap_or_default(), self.buffer.get(HEADER..self.lent).unwrap_or_default())
+    }
+
+    /// Waits for bytes, takes what else has already arrived, and gives their number. It is cancel-safe.
+    pub async fn fill(&mut self) -> Result<usize> {
+        if self.swollen && self.buffer.len() < READ_BYTES {
+            self.buffer = BytesMut::from(&self.buffer[..]);
+        }
+        self.buffer.reserve(READ_BYTES);
+        self.swollen = self.buffer.capacity() > 4 * READ_BYTES;
+        let mut total = match self.socket.read_buf(&mut self.buffer).await.map_err(lost)? {
+            0 => return Err(lost("the server closed it")),
+            count => count,
+        };
+        // TLS gives a few kilobytes a call. An error here comes again with the next `fill`.
+        while total < READ_BYTES
+            && let Some(Ok(count @ 1..)) =
+                tokio::task::unconstrained(self.socket.read_buf(&mut self.buffer)).now_or_never()
+        {
+            total += count;
+        }
+        Ok(total)
+    }
+
+    pub async fn next(&mut self) -> Result<(u8, &[u8])> {
+        while !self.ready()? {
+            timeout(ANSWER_DEADLINE, self.fill()).await.map_err(|_| lost("the server did not answer in time"))??;
+        }
+        Ok(self.message())
+    }
+}
+
+/// The sending half.
+pub struct Outbox {
+    socket: WriteHalf<Box<dyn Transport>>,
+}
+
+impl Outbox {
+    pub async fn send(&mut self, write: impl FnOnce(&mut BytesMut) -> io::Result<()>) -> Result<()> {
+        let mut bytes = BytesMut::new();
+        write(&mut bytes).map_err(|why| {
+            Error::config(format!("cannot send that to PostgreSQL: {why}"), "remove any %00 from the source URI")
+        })?;
+        let sent = async {
+            self.socket.write_all(&bytes).await?;
+            self.socket.flush().await
+        };
+        timeout(ANSWER_DEADLINE, sent).await.map_err(|_| lost("the server does not read"))?.map_err(lost)
+    }
+
+    /// Tells the server to end the session, which may already be over.
+    pub async fn hang_up(&mut self) {
+        let goodbye = async {
+            let terminate = |out: &mut BytesMut| {
+                frontend::terminate(out);
+                Ok(())
+            };
+            self.send(terminate).await.ok();
+            self.socket.shutdown().await.ok();
+        };
+        timeout(GOODBYE_DEADLINE, goodbye).await.ok();
+    }
+}
+
+/// What is known of the session once it is open.
+#[derive(Clone, Debug, Default, Deserialize)]
+pub struct Facts {
+    /// The major version.
+    pub version: u32,
+    pub pid: i32,
+    pub database_id: u32,
+    /// The digits after the point in a `money` value.
+    pub money_scale: u8,
+}
+
+pub struct Connection {
+    pub inbox: Inbox,
+    pub outbox: Outbox,
+    pub facts: Facts,
+    pub settings: Arc<Settings>,
+    pub over_tcp: bool,
+    /// No statement is running and no transaction is open.
+    idle: bool,
+}
+
+/// One result row's values, as text.
+#[derive(Clone)]
+pub struct Values<'a>(&'a [u8]);
+
+impl<'a> Iterator for Values<'a> {
+    type Item = Option<&'a [u8]>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        match usize::try_from(self.0.try_get_i32().ok()?) {
+            Ok(length) => self.0.split_off(..length).map(Some),
+            Err(_) => Some(None),
+        }
+    }
+}
+
+impl Connection {
+    pub fn new(transport: Box<dyn Transport>, settings: Arc<Settings>, over_tcp: bool) -> Self {
+        let (read, write) = tokio::io::split(transport);
+        let inbox = Inbox { socket: read, buffer: BytesMut::new(), lent: 0, swollen: false };
+        Self { inbox, outbox: Outbox { socket: write }, facts: Facts::default(), settings, over_tcp, idle: false }
+    }
+
+    /// Whether it can take a statement. A server speaks unasked only to say goodbye.
+    pub fn is_usable(&mut self) -> bool {
+        self.idle && self.inbox.ready() == Ok(false) && self.inbox.fill().now_or_never().is_none()
+    }
+
+    /// Runs statements that take no parameters, or a replication command. Gives the last row.
+    pub async fn execute(&mut self, step: Step, sql: &str) -> Outcome<Vec<String>> {
+        self.idle = false;
+        self.outbox.send(|out| frontend::query(sql, out)).await?;
+        let mut last = Vec::new();
+        self.results(step, |values| {
+            last = values.map(|value| String::from_utf8_lossy(value.unwrap_or_default()).into_owned()).collect();
+            Ok(())
+        })
+        .await?;
+        Ok(last)
+    }
+
+    /// Runs one statement with bound parameters, and hands each row to `row`.
+    pub async fn each(
+        &mut self,
+        step: Step,
+        sql: &str,
+        parameters: &[&str],
+        row: impl FnMut(Values<'_>) -> Result<()>,
+    ) -> Outcome<()> {
+        self.idle = false;
+        let request = |out: &mut BytesMut| {
+            let write = |text: &&str, out: &mut BytesMut| {
+                out.extend_from_slice(text.as_bytes());
+                Ok(IsNull::No)
+            };
+            frontend::parse("", sql, [], out)?;
+            frontend::bind("", "", [], parameters, write, [], out).map_err(|_| io::ErrorKind::InvalidInput)?;
+            frontend::execute("", 0, out)?;
+            frontend::sync(out);
+            Ok(())
+        };
+        self.outbox.send(request).await?;
+        self.results(step, row).await
+    }
+
+    /// Runs a SELECT and reads its rows by column name. They travel as JSON, in which an `oid` is a string: cast
+    /// one to `int8`.
+    pub async fn query<T: DeserializeOwned>(&mut self, sql: &str, parameters: &[&str]) -> Outcome<Vec<T>> {
+        let mut rows = Vec::new();
+        self.each(Step::Query, &format!("SELECT to_json(result) FROM ({sql}) result"), parameters, |mut values| {
+            rows.push(from_json(&String::from_utf8_lossy(values.next().flatten().unwrap_or_default()))?);
+            Ok(())
+        })
+        .await?;
+        Ok(rows)
+    }
+
+    /// As [`query`](Self::query), for a SELECT that gives one row.
+    pub async fn one<T: DeserializeOwned>(&mut self, sql: &str, parameters: &[&str]) -> Outcome<T> {
+        Ok(self.query(sql, parameters).await?.pop().ok_or_else(|| garbled("no row where one was due"))?)
+    }
+
+    /// Reads until the server is ready for more, or has begun to stream.
+    async fn results(&mut self, step: Step, mut row: impl FnMut(Values<'_>) -> Result<()>) -> Outcome<()> {
+        let mut fault = None;
+        loop {
+            match self.inbox.next().await {
+                Ok((b'D', body)) => row(Values(body.get(2..).unwrap_or_default()))?,
+                Ok((b'E', body)) => fault = Some(Fault::from_server(body, step, &self.settings)),
+                Ok((b'W', _)) => return Ok(()),
+                Ok((b'Z', status)) => {
+                    self.idle = status == b"I";
+                    return fault.map_or(Ok(()), Err);
+                }
+                Ok(_) => {}
+                Err(error) => return Err(fault.unwrap_or_else(|| error.into())),
+            }
+        }
+    }
+
+    /// Ends the session, and waits until the server has let go of its locks and temporary slots.
+    pub async fn close(mut self) {
+        self.outbox.hang_up().await;
+        timeout(GOODBYE_DEADLINE, async { while self.inbox.next().await.is_ok() {} }).await.ok();
+    }
+}
+
+pub fn from_json<T: DeserializeOwned>(text: &str) -> Result<T> {
+    serde_json::from_str(text).map_err(|why| garbled(format_args!("a catalog row that cannot be read: {why}")))
+}
+
+/// An array parameter of numbers.
+pub fn array<T: Display>(numbers: impl IntoIterator<Item = T>) -> String {
+    format!("{{{}}}", numbers.into_iter().map(|number| number.to_string()).collect::<Vec<_>>().join(","))
+}
