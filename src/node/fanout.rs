@@ -10,7 +10,7 @@ use super::tail::Tail;
 use crate::actor::{Address, Backoff, Time};
 use crate::change::{Block, TableId, Version, Watermark};
 use crate::error::{Class, Error, Result};
-use crate::protocol::{LEASE_TICKS, Link, RunId, ShareId, ToReader, ToStore};
+use crate::protocol::{Count, LEASE_TICKS, Link, RunId, ShareId, ToReader, ToStore};
 use crate::source::Event;
 
 /// Each costs the source a connection and a decoding of its log. Subscribers beyond them share one, or wait.
@@ -52,7 +52,7 @@ struct Subscriber {
     /// Its store has been sent all up to here, and waits for the end of a transaction if `open`.
     told: Version,
     open: bool,
-    blocks: u64,
+    count: Count,
     bytes: u64,
     limit: u64,
     detached: bool,
@@ -65,8 +65,8 @@ impl Subscriber {
     fn send(&mut self, block: Block, out: &mut Vec<Effect>) {
         (self.told, self.open) = (block.outline().end(), block.outline().is_open());
         self.bytes += block.weight() as u64;
-        out.push(Effect::Send(self.store.clone(), ToStore::Append { link: self.link, number: self.blocks, block }));
-        self.blocks += 1;
+        out.push(Effect::Send(self.store.clone(), ToStore::Append { link: self.link, count: self.count, block }));
+        self.count.blocks += 1;
     }
 
     fn send_watermark(&mut self, out: &mut Vec<Effect>) {
@@ -78,7 +78,7 @@ impl Subscriber {
     fn send_standing(&self, streams: &BTreeMap<StreamId, Stream>, out: &mut Vec<Effect>) {
         let trouble = || streams.get(&self.seat?)?.fault.as_ref().map(|(error, _)| error.clone());
         let (catching_up, fault) = (self.seat != Some(StreamId::Live), self.refusal.clone().or_else(trouble));
-        let mail = ToStore::Standing { link: self.link, sent: self.blocks, catching_up, fault };
+        let mail = ToStore::Standing { link: self.link, count: self.count, catching_up, fault };
         out.push(Effect::Send(self.store.clone(), mail));
     }
 
@@ -148,7 +148,7 @@ impl Fanout {
                     told: cursor,
                     open: cursor > resume.end(),
                     watermark: resume,
-                    blocks: 0,
+                    count: Count { serving: self.random.u64(..), blocks: 0 },
                     bytes: 0,
                     limit,
                     detached: false,

@@ -17,6 +17,16 @@ pub(crate) struct Link {
     pub attempt: u64,
 }
 
+/// Where the Reader is on a link.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct Count {
+    /// A late copy of a `Subscribe` can make a restarted Reader serve the same link from its start again, with other
+    /// blocks. This number tells the two apart.
+    pub serving: u64,
+    /// The blocks sent before this message.
+    pub blocks: u64,
+}
+
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum ToReader {
     /// Asks for the changes above `cursor`. `resume` is the last watermark at or below it.
@@ -60,16 +70,15 @@ pub(crate) enum Replay {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum ToStore {
-    /// The link's blocks are numbered from 0.
     Append {
         link: Link,
-        number: u64,
+        count: Count,
         block: Block,
     },
-    /// The Reader has sent `sent` blocks on the link. After a fault that halts, it sends no more.
+    /// After a fault that halts, the Reader sends no more.
     Standing {
         link: Link,
-        sent: u64,
+        count: Count,
         catching_up: bool,
         fault: Option<Error>,
     },

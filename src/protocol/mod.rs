@@ -12,7 +12,7 @@ use std::time::Duration;
 
 pub use control::{BlockedBy, NodeStatus, Stage};
 pub(crate) use control::{Charter, Heartbeat, Report, ToCoordinator, ToMaintainer, ToNode, ToScheduler};
-pub(crate) use data::{Link, Progress, Replay, Round, ToDispatcher, ToManager, ToReader, ToStore};
+pub(crate) use data::{Count, Link, Progress, Replay, Round, ToDispatcher, ToManager, ToReader, ToStore};
 use serde::{Deserialize, Serialize};
 
 use crate::actor::Address;

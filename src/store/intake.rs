@@ -6,7 +6,7 @@ use super::Effect;
 use crate::actor::Address;
 use crate::change::{Block, TableId, Version, Watermark};
 use crate::error::Error;
-use crate::protocol::{Link, NodeId, RunId, Share, Stage, ToReader};
+use crate::protocol::{Count, Link, NodeId, RunId, Share, Stage, ToReader};
 
 /// Whether the store takes more for a subscription.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,6 +28,7 @@ pub(super) struct Intake {
     /// Everything up to here has been received.
     cursor: Version,
     watermark: Watermark,
+    serving: Option<u64>,
     /// Counted from the start of the link.
     blocks: u64,
     bytes: u64,
@@ -48,6 +49,7 @@ impl Intake {
             window: window as u64,
             cursor: share.start.end(),
             watermark: share.start.clone(),
+            serving: None,
             blocks: 0,
             bytes: 0,
             limit: 0,
@@ -78,7 +80,7 @@ impl Intake {
 
     fn subscribe(&mut self, out: &mut Vec<Effect>) {
         self.link.attempt += 1;
-        (self.blocks, self.bytes) = (0, 0);
+        (self.serving, self.blocks, self.bytes) = (None, 0, 0);
         self.limit = if self.room == Room::Free { self.window } else { 0 };
         let Self { link, cursor, limit, .. } = *self;
         let (run, tables, resume) = (self.run.clone(), self.tables.clone(), self.watermark.clone());
@@ -97,13 +99,21 @@ impl Intake {
         }
     }
 
-    /// If the block is the link's next, returns the watermark that it follows.
-    pub fn accept(&mut self, link: Link, number: u64, block: &Block, out: &mut Vec<Effect>) -> Option<Watermark> {
-        if link != self.link || number < self.blocks {
-            return None;
+    /// Whether a message of the Reader's follows right on the last block. After a gap it starts over.
+    fn follows(&mut self, link: Link, count: Count, out: &mut Vec<Effect>) -> bool {
+        if link != self.link {
+            return false;
         }
-        if number > self.blocks {
+        if *self.serving.get_or_insert(count.serving) != count.serving || count.blocks > self.blocks {
             self.subscribe(out);
+            return false;
+        }
+        count.blocks == self.blocks
+    }
+
+    /// If the block is the link's next, returns the watermark that it follows.
+    pub fn accept(&mut self, link: Link, count: Count, block: &Block, out: &mut Vec<Effect>) -> Option<Watermark> {
+        if !self.follows(link, count, out) {
             return None;
         }
         let before = self.watermark.clone();
@@ -114,12 +124,16 @@ impl Intake {
         Some(before)
     }
 
-    pub fn standing(&mut self, link: Link, sent: u64, catching_up: bool, fault: Option<Error>, out: &mut Vec<Effect>) {
-        if link == self.link {
+    pub fn standing(
+        &mut self,
+        link: Link,
+        count: Count,
+        catching_up: bool,
+        fault: Option<Error>,
+        out: &mut Vec<Effect>,
+    ) {
+        if self.follows(link, count, out) {
             (self.catching_up, self.fault) = (catching_up, fault);
-            if sent > self.blocks {
-                self.subscribe(out);
-            }
         }
     }
 

@@ -85,14 +85,14 @@ impl Store {
         match mail {
             ToStore::Hold { share, draining } => self.hold(share, draining, fresh, out),
             ToStore::Release { share } => self.release(share, out),
-            ToStore::Append { link, number, block } => self.update(link.share, out, |subscription, out| {
-                if let Some(before) = subscription.intake.accept(link, number, &block, out) {
+            ToStore::Append { link, count, block } => self.update(link.share, out, |subscription, out| {
+                if let Some(before) = subscription.intake.accept(link, count, &block, out) {
                     subscription.append(block, &before);
                 }
             }),
-            ToStore::Standing { link, sent, catching_up, fault } => {
+            ToStore::Standing { link, count, catching_up, fault } => {
                 self.update(link.share, out, |subscription, out| {
-                    subscription.intake.standing(link, sent, catching_up, fault, out);
+                    subscription.intake.standing(link, count, catching_up, fault, out);
                 })
             }
             ToStore::Lost { link } => {
@@ -169,6 +169,10 @@ impl Store {
     }
 
     fn hold(&mut self, share: Share, draining: bool, fresh: impl FnOnce() -> u64, out: &mut Vec<Effect>) {
+        // Only a late assignment can have made one that is behind the Maintainer, perhaps in released history.
+        if self.subscriptions.get(&share.id).is_some_and(|held| held.checkpoint().position < share.start.position) {
+            self.release(share.id, out);
+        }
         let subscription = self.subscriptions.entry(share.id).or_insert_with(|| {
             let number = fresh();
             let intake = Intake::new(self.node, &share, number << 32, self.window, out);

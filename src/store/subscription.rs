@@ -235,6 +235,10 @@ impl Subscription {
         self.busy.iter().filter_map(|span| Some((*span, &self.spans.get(span)?.queue)))
     }
 
+    pub fn checkpoint(&self) -> &Watermark {
+        &self.checkpoint
+    }
+
     pub fn is_drained(&self) -> bool {
         let has_consumer = |span| self.spans.get(&span).is_some_and(|state| state.consumer.is_some());
         self.draining

@@ -81,7 +81,7 @@ impl Simulation {
             let fate = wire.judge.as_mut().map_or(Fate::Deliver, |judge| judge(sent));
             // A message with rows in it is long, so the trace has its beginning and a checksum of the whole.
             let (head, checksum) =
-                (&sent.json[..sent.json.floor_char_boundary(200)], crc32fast::hash(sent.json.as_bytes()));
+                (&sent.json[..sent.json.floor_char_boundary(600)], crc32fast::hash(sent.json.as_bytes()));
             wire.trace.push(format!("{:?} {} > {} {fate:?} {checksum:08x} {head}", clock.now(), sent.from, sent.to));
             fate
         });

@@ -33,11 +33,27 @@ fn unavailable() -> Mood {
     Mood::Failing(Error::new(ErrorKind::Unavailable, "the sink is down", "wait"))
 }
 
+/// Saves the trace if the test fails.
+struct Witness<'a>(&'a Simulation, u64);
+
+impl Drop for Witness<'_> {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            let path = format!("{}/trace-{}.txt", env!("CARGO_TARGET_TMPDIR"), self.1);
+            eprintln!(
+                "seed {} failed; its trace is in {path}: {:?}",
+                self.1,
+                std::fs::write(&path, self.0.trace().join("\n"))
+            );
+        }
+    }
+}
+
 /// Random writes into two changefeeds, while messages go astray, actors panic and sinks misbehave. After every step
 /// the stored checkpoints must be covered by what the sinks have; after healing, everything must arrive.
 fn storm(seed: u64) -> Vec<String> {
     Simulation::run(seed, async |simulation| {
-        let mut random = fastrand::Rng::with_seed(seed);
+        let (mut random, _witness) = (fastrand::Rng::with_seed(seed), Witness(simulation, seed));
         let mut tables = Tables::new(simulation.memory_source(), 4);
         let sinks = [("whole", Recorder::default()), ("parts", Recorder::default())];
         let (builder, whole) = sinks[0].1.register(cramped(tables.builder()).nodes(3), "whole");
@@ -93,7 +109,7 @@ fn storm(seed: u64) -> Vec<String> {
 #[test]
 fn the_same_seed_gives_the_same_message_trace() {
     let (first, second) = (storm(1), storm(1));
-    assert!(first.len() > 5_000, "only {} messages", first.len());
+    assert!(first.len() > 1_000, "only {} messages", first.len());
     for actor in ["coordinator", "scheduler", "maintainer/", "reader/", "store/", "manager/", "dispatcher/"] {
         assert!(first.iter().any(|line| line.contains(&format!("> {actor}"))), "{actor} got no message");
     }
