@@ -6,6 +6,8 @@ use rdkafka::admin::{AdminClient, AdminOptions, NewTopic, TopicReplication};
 use rdkafka::client::DefaultClientContext;
 use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::message::{BorrowedMessage, Headers};
+use rdkafka::mocking::MockCluster;
+use rdkafka::producer::DefaultProducerContext;
 use rdkafka::{ClientConfig, Message as _, Offset, TopicPartitionList};
 use serde_json::Value;
 
@@ -30,6 +32,14 @@ impl Topic {
     /// A name that no other test uses, on the broker that `tests/run` started. The sink creates the topic.
     pub fn fresh() -> Self {
         Self { brokers: server_setting("TIDEMILL_TEST_KAFKA"), name: format!("test-{:016x}", fastrand::u64(..)) }
+    }
+
+    /// A topic on a mock cluster of its own, whose one broker has the id 1. It needs no server.
+    pub fn mock(partitions: i32) -> (MockCluster<'static, DefaultProducerContext>, Self) {
+        let cluster = MockCluster::new(1).unwrap();
+        let topic = Self { brokers: cluster.bootstrap_servers(), name: "changes".to_owned() };
+        cluster.create_topic(&topic.name, partitions, 1).unwrap();
+        (cluster, topic)
     }
 
     /// The sink URI, with no parameters.
