@@ -42,6 +42,8 @@ impl Default for Builder {
             sources: BTreeMap::new(),
             sinks: BTreeMap::new(),
         };
+        #[cfg(feature = "postgres")]
+        let builder = builder.source("postgres", crate::postgres::source).source("postgresql", crate::postgres::source);
         #[cfg(feature = "kafka")]
         let builder = builder.sink("kafka", sink::kafka::sink);
         builder.sink("stdout", sink::stdout::sink).sink("blackhole", sink::blackhole::sink)

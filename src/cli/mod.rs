@@ -1,0 +1,80 @@
+//! The commands. Data goes to standard output; logs, progress and errors go to standard error.
+
+mod args;
+mod demo;
+mod run;
+mod signals;
+mod source;
+
+use std::fmt::Display;
+use std::io::{IsTerminal, Write};
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+use tidemill::{Error, ErrorKind};
+use tracing_subscriber::EnvFilter;
+
+/// Carries a database's changes to Kafka or standard output.
+#[derive(Parser)]
+#[command(name = "tidemill", version, after_help = "Set TIDEMILL_LOG=info, or debug, to see more of what it does.")]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run the whole runtime on a built-in source and sink, and verify the result. Needs no server.
+    Demo,
+    /// Run one changefeed, created or resumed.
+    Run(Box<run::Args>),
+    /// Show or remove what Tidemill has left on a source.
+    #[command(subcommand)]
+    Source(source::Command),
+}
+
+pub fn main() -> ExitCode {
+    let command = Cli::parse().command;
+    let filter = EnvFilter::try_from_env("TIDEMILL_LOG").unwrap_or_else(|_| EnvFilter::new("warn"));
+    let logs = tracing_subscriber::fmt().with_env_filter(filter).with_target(false).log_internal_errors(false);
+    logs.with_writer(std::io::stderr).with_ansi(std::io::stderr().is_terminal()).init();
+
+    let tokio = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    let outcome = tokio.map_err(|error| unavailable("start", &error)).and_then(|tokio| {
+        let outcome = tokio.block_on(async {
+            match command {
+                Command::Demo => demo::run().await,
+                Command::Run(args) => run::run(*args).await,
+                Command::Source(command) => source::run(command).await,
+            }
+        });
+        // A name lookup that hangs must not hold up the exit.
+        tokio.shutdown_background();
+        outcome
+    });
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            say(format_args!("error: {}\n  fix: {}", error.cause(), error.remedy()));
+            ExitCode::FAILURE
+        }
+    }
+}
+
+/// A line on standard error. Unlike `eprintln!` it does not panic when nobody reads it.
+fn say(line: impl Display) {
+    let _ = writeln!(std::io::stderr(), "{line}");
+}
+
+/// A line on standard output, likewise.
+fn show(line: impl Display) {
+    let _ = writeln!(std::io::stdout(), "{line}");
+}
+
+fn unavailable(action: &str, error: &std::io::Error) -> Error {
+    Error::new(
+        ErrorKind::Unavailable,
+        format!("cannot {action}: {error}"),
+        "raise the limits on threads and open files",
+    )
+}

@@ -1,0 +1,124 @@
+//! `tidemill run`: a runtime with one changefeed, until a signal, a failure or the requested end.
+
+use std::path::PathBuf;
+
+use tidemill::{Changefeed, Error, ErrorKind, Position, Result, Runtime, Snapshot};
+
+use super::args::{self, SourceArgs};
+use super::signals::{Signals, output_closed};
+use super::source::tell_what_remains;
+use super::{say, unavailable};
+
+#[derive(clap::Args)]
+#[command(
+    after_help = "To stdout:// or blackhole:// with neither -c nor --data-dir, a run is ephemeral: it starts from \
+                        now, and leaves no file and nothing that holds the source's log."
+)]
+pub struct Args {
+    #[command(flatten)]
+    source: SourceArgs,
+    /// Where changes go: stdout://, blackhole:// or kafka://host:port/topic, each with ?protocol=json or debezium
+    #[arg(long, value_name = "URI", default_value = "stdout://")]
+    sink_uri: String,
+    /// A file that holds the sink's password. TIDEMILL_SINK_PASSWORD may hold it instead.
+    #[arg(long, value_name = "FILE")]
+    sink_password_file: Option<PathBuf>,
+    /// The changefeed's name in the data directory [default: default]
+    #[arg(short, long, value_name = "ID")]
+    changefeed_id: Option<String>,
+    /// Where changefeeds and checkpoints are kept [default: ./tidemill-data]
+    #[arg(long, value_name = "DIR")]
+    data_dir: Option<PathBuf>,
+    /// schema.table globs; ! excludes [default: all user tables]
+    #[arg(long, value_name = "GLOB,...")]
+    tables: Vec<String>,
+    /// What becomes of existing rows [default: initial; for an ephemeral run, never]
+    #[arg(long)]
+    snapshot: Option<Snapshot>,
+    /// Start after this position in retained history; implies --snapshot never
+    #[arg(long, value_name = "POSITION")]
+    start_position: Option<Position>,
+    /// Finish at this position
+    #[arg(long, value_name = "POSITION")]
+    target_position: Option<Position>,
+    /// Exit once all that was committed before the start is delivered and the checkpoint is stored
+    #[arg(long)]
+    until_caught_up: bool,
+    /// Changefeed settings in TOML
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Nodes in this process [default: 2]
+    #[arg(long, value_name = "N")]
+    nodes: Option<u32>,
+    /// Undelivered changes that each node keeps in memory [default: 16MiB]
+    #[arg(long, value_name = "SIZE", value_parser = args::size)]
+    memory_budget: Option<usize>,
+    /// Undelivered changes that each node keeps on disk [default: 2GiB]
+    #[arg(long, value_name = "SIZE", value_parser = args::size)]
+    disk_cap: Option<usize>,
+}
+
+/// Calls `set` if there is a value.
+fn given<T, V>(target: T, value: Option<V>, set: fn(T, V) -> T) -> T {
+    value.into_iter().fold(target, set)
+}
+
+pub async fn run(args: Args) -> Result<()> {
+    let source = args.source.uri()?;
+    let sink = args::uri("--sink-uri", &args.sink_uri, args.sink_password_file.as_deref(), "TIDEMILL_SINK_PASSWORD")?;
+    let ephemeral =
+        matches!(sink.scheme(), "stdout" | "blackhole") && args.changefeed_id.is_none() && args.data_dir.is_none();
+    let data_dir = args.data_dir.unwrap_or_else(|| "./tidemill-data".into());
+    let id = args.changefeed_id.as_deref().unwrap_or("default");
+
+    let mut changefeed = Changefeed::new(id, source.with_secrets()).sink(sink.with_secrets());
+    changefeed = changefeed.tables(args.tables.iter().flat_map(|list| args::table_rules(list)));
+    changefeed = given(changefeed, args.snapshot.or(ephemeral.then_some(Snapshot::Never)), Changefeed::snapshot);
+    changefeed = given(changefeed, args.start_position, Changefeed::start_position);
+    changefeed = given(changefeed, args.target_position, Changefeed::target_position);
+    changefeed = given(changefeed, args.config.as_deref().map(args::read).transpose()?, Changefeed::settings);
+
+    let mut builder = Runtime::builder().resume_stored(false);
+    builder = if ephemeral { builder.ephemeral() } else { builder.data_dir(&data_dir) };
+    builder = given(builder, args.nodes, tidemill::Builder::nodes);
+    builder = given(builder, args.memory_budget, tidemill::Builder::memory_budget);
+    builder = given(builder, args.disk_cap, tidemill::Builder::disk_cap);
+
+    let mut signals = Signals::new().map_err(|error| unavailable("watch for signals", &error))?;
+    let runtime = builder.start().await?;
+    let mut started = false;
+    let work = async {
+        runtime.create(changefeed).await?;
+        started = true;
+        let after = runtime.status(id).map(|status| status.checkpoint).unwrap_or_default();
+        say(format_args!("delivering changes after {after} from {source} to {sink}"));
+        if args.until_caught_up { runtime.caught_up(id).await.map(drop) } else { runtime.ended(id).await }
+    };
+    let interrupted = |kind, cause: &str| Error::new(kind, cause, "run it again; it resumes from its checkpoint");
+    let mut outcome = tokio::select! {
+        outcome = work => outcome,
+        () = signals.next() => match args.until_caught_up {
+            true => Err(interrupted(ErrorKind::Interrupted, "interrupted before it had caught up")),
+            false => Ok(()),
+        },
+        () = output_closed(), if sink.scheme() == "stdout" => Err(interrupted(ErrorKind::OutputClosed, "standard output was closed")),
+    };
+    // `| head` is how a look at a database ends.
+    if ephemeral
+        && !args.until_caught_up
+        && outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::OutputClosed)
+    {
+        outcome = Ok(());
+    }
+    let stopped = tokio::select! {
+        stopped = runtime.shutdown() => stopped,
+        () = signals.next() => Err(interrupted(ErrorKind::Interrupted, "interrupted again, before the checkpoint was stored")),
+    };
+    if let Some(status) = runtime.status(id).filter(|_| started) {
+        if !ephemeral {
+            tell_what_remains(&source, runtime.id(), &data_dir).await;
+        }
+        say(format_args!("{} changes delivered; checkpoint {}", status.changes_delivered, status.checkpoint));
+    }
+    outcome.and(stopped)
+}
