@@ -130,7 +130,8 @@ impl Runtime {
     }
 
     /// Gives the sinks five seconds to finish what they have, stores the checkpoints, ends all threads and frees the
-    /// data directory. An error means that some changes will be delivered again.
+    /// data directory. What is unacknowledged by then is delivered at the next start. It fails if a checkpoint could not
+    /// be stored.
     pub async fn shutdown(&self) -> Result<()> {
         self.0.closing.send_replace(true);
         let mut closed = self.0.closed.clone();

@@ -63,11 +63,8 @@ async fn assert_folds_to(database: &Database, partitions: Vec<Vec<Value>>) {
         }
         tables.into_iter().for_each(|(table, rows)| folded.entry(table).or_default().extend(rows.into_values()));
     }
-    // PostgreSQL leaves out a second's trailing zeros, and we do not.
-    let time = r#"jsonb_build_object('mtime', to_char(mtime, 'YYYY-MM-DD"T"HH24:MI:SS.US'))"#;
     for table in TABLES {
-        let fix = if table == "pgbench_history" { time } else { "'{}'" };
-        let rows = database.column(&format!("SELECT to_jsonb(t) || {fix} FROM {table} t")).await;
+        let rows = database.column(&format!("SELECT to_jsonb(t) FROM {table} t")).await;
         let mut expected: Vec<_> = rows.iter().map(|row| row.parse::<Value>().unwrap().to_string()).collect();
         let mut found = folded.remove(table).unwrap_or_default();
         expected.sort();

@@ -64,7 +64,7 @@ impl Process {
     pub fn start_into(mut command: Command, stdout: impl Into<Stdio>) -> Self {
         let spawned = command.stdin(Stdio::null()).stdout(stdout).stderr(Stdio::piped()).kill_on_drop(true).spawn();
         let (mut child, output) =
-            (spawned.unwrap_or_else(|error| panic!("{command:?}: {error}")), <[Arc<_>; 2]>::default());
+            (spawned.unwrap_or_else(|error| panic!("{command:?}: {error}")), <[Arc<Mutex<String>>; 2]>::default());
         let stdout = child.stdout.take().map(|pipe| collect(pipe, output[0].clone()));
         let stderr = child.stderr.take().map(|pipe| collect(pipe, output[1].clone()));
         Self { child, output, readers: stdout.into_iter().chain(stderr).collect() }
