@@ -1,4 +1,32 @@
-//! Tidemill.
+//! A change-data-capture runtime to embed: it carries a database's changes to Kafka, standard output, a sink of your
+//! own, or your own code.
+//!
+//! | To | Start at |
+//! |---|---|
+//! | Run changefeeds | [`Runtime`], [`Changefeed`] |
+//! | Read changes | [`Batches`], [`Batch`], [`Change`] |
+//! | Write a sink | [`Sink`] |
+//! | Write a source | [`Source`], [`BlockBuilder`] |
+//!
+//! ```
+//! use tidemill::{Changefeed, Column, MemorySource, Runtime, Type, Value};
+//!
+//! # #[tokio::main]
+//! # async fn main() -> tidemill::Result<()> {
+//! let shop = MemorySource::new();
+//! let orders = shop.create_table("shop", "orders", [Column::key("id", Type::Int64)])?;
+//! let runtime = Runtime::builder().ephemeral().source("memory", shop.clone()).start().await?;
+//! let mut batches = runtime.subscribe(Changefeed::new("orders", "memory://")).await?;
+//!
+//! shop.transaction().insert(&orders, [Value::Int(7)]).commit()?;
+//! let batch = batches.next().await?.expect("the changefeed is running");
+//! let ids = batch.changes().map(|change| change.key_as()).collect::<Result<Vec<i64>, _>>()?;
+//! assert_eq!(ids, [7]);
+//! batch.ack();
+//! runtime.shutdown().await
+//! # }
+//! ```
+#![forbid(unsafe_code)]
 
 mod actor;
 mod change;
@@ -29,3 +57,7 @@ pub use source::{
     Capture, ChangeStream, Chunk, ChunkRequest, Event, Finding, MemorySource, MemoryTransaction, ReadRequest, Source,
     SourceContext, SourceFactory, TableInfo,
 };
+
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;

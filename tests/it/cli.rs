@@ -212,16 +212,17 @@ async fn a_durable_run_resumes_and_its_traces_can_be_removed() {
     assert_eq!((ids(&second), second.stderr.contains("2 changes delivered")), (vec![1, 2], true));
 
     // New credentials are accepted, from the environment too. Another sink or source is not.
-    bench
-        .database
-        .execute(&format!("INSERT INTO t VALUES (3); ALTER ROLE {} PASSWORD 'new/word'", bench.database.name()))
-        .await;
+    let set_password = async |password: &str| {
+        bench.database.as_superuser(&format!("ALTER ROLE {} PASSWORD '{password}'", bench.database.name())).await
+    };
+    set_password("new/word").await;
+    bench.database.execute("INSERT INTO t VALUES (3)").await;
     let bare = bench.database.uri().replace(&format!(":{}", Database::PASSWORD), "");
     let mut command = bench.command(&["run"], &bare, &["--data-dir", "data"]);
     command.env("TIDEMILL_SOURCE_PASSWORD", "new/word");
     let mut run = Process::start(command);
     run.line(r#""op":"insert""#).await;
-    bench.database.execute(&format!("ALTER ROLE {} PASSWORD '{}'", bench.database.name(), Database::PASSWORD)).await;
+    set_password(Database::PASSWORD).await;
     assert!(bench.source("cleanup", &[]).await.stderr.contains("still in use"));
     assert_eq!(ids(&run.signal(libc::SIGTERM).await.succeeded()), [3]);
     assert_refused(
