@@ -63,11 +63,13 @@ impl<M> actix::Message for Letter<M> {
     type Result = ();
 }
 
+/// A name's holder, and its `Recipient<Letter<M>>`.
+type Mailbox = (u64, Box<dyn Any + Send + Sync>);
+
 /// Finds actors by name. A message to a name that nobody has is lost.
 #[derive(Default)]
 pub(crate) struct Transport {
-    /// Each name's holder, and its `Recipient<Letter<M>>`.
-    mailboxes: Arc<DashMap<Arc<str>, (u64, Box<dyn Any + Send + Sync>)>>,
+    mailboxes: Arc<DashMap<Arc<str>, Mailbox>>,
     #[cfg(feature = "testkit")]
     tap: Option<Tap>,
 }

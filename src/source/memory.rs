@@ -38,10 +38,14 @@ struct Shared {
     committed: Notify,
 }
 
+type RowsByKey = BTreeMap<Vec<u8>, RowBuf>;
+/// A change that is not committed yet, with its old and its new row.
+type Pending = (Op, Arc<Table>, Option<RowBuf>, Option<RowBuf>);
+
 #[derive(Default)]
 struct State {
-    /// Each table's present layout, and its rows by key.
-    tables: BTreeMap<TableId, (Arc<Table>, BTreeMap<Vec<u8>, RowBuf>)>,
+    /// Each table's present layout, and its rows.
+    tables: BTreeMap<TableId, (Arc<Table>, RowsByKey)>,
     log: VecDeque<Block>,
     head: Watermark,
     released: Position,
@@ -111,7 +115,7 @@ impl std::fmt::Debug for MemorySource {
 #[must_use = "nothing happens until `commit`"]
 pub struct MemoryTransaction<'a> {
     source: &'a MemorySource,
-    changes: Vec<(Op, Arc<Table>, Option<RowBuf>, Option<RowBuf>)>,
+    changes: Vec<Pending>,
 }
 
 fn row<'v>(values: impl IntoIterator<Item = Value<'v>>) -> Option<RowBuf> {
@@ -177,7 +181,7 @@ impl MemoryTransaction<'_> {
 }
 
 impl State {
-    fn apply(&mut self, (op, table, before, after): (Op, Arc<Table>, Option<RowBuf>, Option<RowBuf>)) {
+    fn apply(&mut self, (op, table, before, after): Pending) {
         let Some((layout, rows)) = self.tables.get_mut(&table.id) else { return };
         let key = |row: &RowBuf| row.as_row(&table).key().map(|key| key.fingerprint()).unwrap_or_default();
         let old = before.as_ref().or(after.as_ref()).and_then(|row| rows.remove(&key(row)));
