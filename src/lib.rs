@@ -46,10 +46,13 @@ pub mod testkit;
 pub use async_trait::async_trait;
 pub use change::*;
 pub use config::{Changefeed, Ordering, Snapshot, Uri};
-pub use control::{State, Status};
+pub use control::{ControlEvent, ControlEventKind, ControlEvents, SpanStatus, State, Status};
 pub use error::{Class, Error, ErrorKind, Result};
-pub use protocol::{BlockedBy, NodeId, NodeStatus, Stage};
-pub use runtime::{Batches, Builder, Runtime};
+pub use protocol::{
+    Attempt, BlockedBy, CatchUp, CatchUpStage, MoveId, MoveKind, MoveOutcome, MoveStatus, MoveStep, NodeId, NodeStatus,
+    Stage,
+};
+pub use runtime::{Batches, Builder, Destination, Runtime};
 pub use sink::{Batch, Lease, Sink, SinkContext, SinkFactory};
 #[cfg(feature = "postgres")]
 pub use source::postgres;

@@ -23,6 +23,11 @@ impl Clock {
         self.origin.elapsed()
     }
 
+    /// The calendar time at a time of this clock.
+    pub fn calendar(&self, time: Time) -> SystemTime {
+        self.fixed_start.unwrap_or_else(|| SystemTime::now() - self.now()) + time
+    }
+
     pub fn unix_micros(&self) -> i64 {
         let now = self.fixed_start.map_or_else(SystemTime::now, |start| start + self.now());
         now.duration_since(SystemTime::UNIX_EPOCH).map_or(0, |since| since.as_micros() as i64)

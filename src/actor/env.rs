@@ -6,11 +6,12 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use parking_lot::Mutex;
 
 use super::clock::Clock;
+use super::meter::Meter;
 use super::transport::Transport;
 
 /// The clock, the transport, ids and randomness of one runtime.
 #[derive(Clone)]
-pub(crate) struct Env(Arc<Shared>);
+pub(crate) struct Env(Arc<Shared>, Meter);
 
 struct Shared {
     clock: Clock,
@@ -21,7 +22,19 @@ struct Shared {
 
 impl Env {
     pub fn new(clock: Clock, transport: Transport, random: fastrand::Rng) -> Self {
-        Self(Arc::new(Shared { clock, transport, last_id: AtomicU64::new(0), random: Mutex::new(random) }))
+        Self(
+            Arc::new(Shared { clock, transport, last_id: AtomicU64::new(0), random: Mutex::new(random) }),
+            Meter::default(),
+        )
+    }
+
+    /// The same with a meter of its own, which the actors that get it share with their children.
+    pub fn metered(&self) -> Self {
+        Self(self.0.clone(), Meter::default())
+    }
+
+    pub fn meter(&self) -> &Meter {
+        &self.1
     }
 
     pub fn clock(&self) -> &Clock {

@@ -6,6 +6,7 @@ mod budget;
 mod clock;
 mod env;
 mod fence;
+mod meter;
 #[cfg(test)]
 mod models;
 mod prefix;

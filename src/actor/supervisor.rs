@@ -63,6 +63,11 @@ impl<R: Role> Cx<'_, R> {
         self.env.transport().send(self.address.name(), to, mail);
     }
 
+    /// Handles nothing else for this long.
+    pub fn occupy(&mut self, time: Duration) {
+        self.context.wait(actix::fut::wrap_future(tokio::time::sleep(time)));
+    }
+
     /// Runs `work` beside the mailbox, then `then` on the role.
     pub fn spawn<T>(
         &mut self,
@@ -211,7 +216,7 @@ impl<R: Role> Supervised<R> {
         let Some(role) = &mut self.role else { return };
         let _actor = tracing::info_span!("actor", name = self.address.name()).entered();
         let mut cx = Cx { env: &self.env, address: &self.address, life: self.life, context };
-        if let Err(panic) = catch_unwind(AssertUnwindSafe(|| step(role, &mut cx))) {
+        if let Err(panic) = metered(&self.env, || step(role, &mut cx)) {
             self.restart(context, panic.as_ref());
         }
     }
@@ -292,7 +297,7 @@ impl<R: Role> ActorFuture<Supervised<R>> for Job<R> {
         if self.life != actor.life || actor.stopped.load(Ordering::Acquire) {
             return Poll::Ready(());
         }
-        match catch_unwind(AssertUnwindSafe(|| self.work.poll_unpin(task))) {
+        match metered(&actor.env, || self.work.poll_unpin(task)) {
             Ok(Poll::Pending) => return Poll::Pending,
             Ok(Poll::Ready(Some(then))) => actor.run(context, then),
             Ok(Poll::Ready(None)) => {}
@@ -300,6 +305,14 @@ impl<R: Role> ActorFuture<Supervised<R>> for Job<R> {
         }
         Poll::Ready(())
     }
+}
+
+/// Counts the time that `work` takes, and catches its panic.
+fn metered<T>(env: &Env, work: impl FnOnce() -> T) -> std::thread::Result<T> {
+    let began = env.clock().now();
+    let outcome = catch_unwind(AssertUnwindSafe(work));
+    env.meter().add(env.clock().now().saturating_sub(began));
+    outcome
 }
 
 fn panic_text(panic: &(dyn Any + Send)) -> &str {

@@ -129,8 +129,13 @@ impl Block {
         if self.outline.range.is_none_or(|(first, _)| first > version) {
             return self;
         }
+        self.select(|change| (change.version() > version).then_some(change))
+    }
+
+    /// The same block with only what `keep` keeps of each change.
+    pub(crate) fn select(&self, keep: impl for<'a> Fn(Change<'a>) -> Option<Change<'a>>) -> Self {
         let mut packer = Packer::default();
-        self.changes().filter(|change| change.version() > version).for_each(|change| packer.push(change));
+        self.changes().filter_map(keep).for_each(|change| packer.push(change));
         packer.seal(self.watermark().clone())
     }
 

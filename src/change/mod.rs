@@ -3,6 +3,7 @@
 mod block;
 mod builder;
 mod de;
+mod hash;
 mod position;
 mod record;
 mod row;
@@ -20,6 +21,7 @@ pub use position::{Position, Version, Watermark};
 pub use record::{Change, Op};
 pub use row::{Row, RowBuf};
 pub use span::{Epoch, Span, SpanId};
+pub(crate) use span::{covers, overlaps};
 pub use table::{Column, Table, TableId, TableName, Type};
 pub(crate) use time::Iso;
 pub use time::{Date, Interval, Time, Timestamp};

@@ -191,6 +191,7 @@ impl<'a> Change<'a> {
         }
         // The builder leaves the ordinal below a key change free for its delete.
         let version = Version { ordinal: entry.version.ordinal.saturating_sub(1), ..entry.version };
+        let entry = Entry { key_changed: false, ..entry };
         let delete = Self { table, entry: Entry { op: Op::Delete, version, after: None, ..entry } };
         Some(delete).into_iter().chain(Some(Self { table, entry: Entry { op: Op::Insert, ..entry } }))
     }

@@ -34,6 +34,19 @@ impl Span {
     pub fn whole(id: SpanId, tables: Vec<(TableId, TableName)>) -> Self {
         Self { id, tables, hashes: 0..=u32::MAX }
     }
+
+    /// False for a part of a split table.
+    pub fn is_whole(&self) -> bool {
+        self.hashes == (0..=u32::MAX)
+    }
+}
+
+pub(crate) fn overlaps(a: &RangeInclusive<u32>, b: &RangeInclusive<u32>) -> bool {
+    a.start() <= b.end() && b.start() <= a.end()
+}
+
+pub(crate) fn covers(outer: &RangeInclusive<u32>, inner: &RangeInclusive<u32>) -> bool {
+    outer.start() <= inner.start() && inner.end() <= outer.end()
 }
 
 /// A number that rises each time a span gets a new writer, across restarts too.

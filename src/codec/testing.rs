@@ -100,7 +100,7 @@ impl Feeder {
         let inserts = ids.into_iter().map(|id| (Op::Insert, None, order(id, Value::Text(notes))));
         let lease = Arc::new(Lease { span: Arc::new(Span::whole(SpanId(1), Vec::new())), epoch: Epoch(1) });
         let ticket = self.prefix.issue(Version::end_of(Position::at(self.issued)));
-        Batch::new(lease, transaction(self.issued, &orders(), inserts), Permit::default(), ticket)
+        Batch::new(lease, Arc::default(), transaction(self.issued, &orders(), inserts), Permit::default(), ticket)
     }
 
     /// Waits until the acknowledged prefix can grow no more. Gives the error that ended it, if one did.

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::settings::Settings;
-use super::{Filter, Ordering, Uri};
+use super::{Filter, Ordering, Scheduling, Uri};
 use crate::change::Position;
 use crate::error::{Error, Result};
 
@@ -130,6 +130,7 @@ impl Changefeed {
             target: self.target,
             ordering: self.ordering.or(settings.ordering()),
             memory_quota,
+            scheduling: Scheduling::default(),
             id: self.id,
         };
         Ok(Request { definition, snapshot, start: self.start })
@@ -161,4 +162,6 @@ pub(crate) struct Definition {
     pub target: Option<Position>,
     pub ordering: Option<Ordering>,
     pub memory_quota: usize,
+    #[serde(default)]
+    pub scheduling: Scheduling,
 }

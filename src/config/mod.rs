@@ -2,12 +2,14 @@
 
 mod changefeed;
 mod filter;
+mod scheduling;
 mod settings;
 mod uri;
 
 pub use changefeed::{Changefeed, Snapshot};
 pub(crate) use changefeed::{Definition, Request};
 pub(crate) use filter::Filter;
+pub(crate) use scheduling::Scheduling;
 use serde::{Deserialize, Serialize};
 pub use uri::Uri;
 

@@ -17,7 +17,7 @@ use crate::config::list;
 use crate::error::{Class, Error, ErrorKind, Result};
 use crate::source::{self, Capture, Finding, TableInfo};
 
-const INTERVAL: Duration = Duration::from_secs(1);
+const INTERVAL: Duration = Duration::from_millis(500);
 const LONGEST_INTERVAL: Duration = Duration::from_secs(10);
 /// A source with many tables is audited less often, so that audits take at most this part of the time.
 const DUTY: u32 = 10;

@@ -8,6 +8,7 @@ use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::Duration;
 
 use actix::ArbiterHandle;
 use futures_util::StreamExt;
@@ -16,14 +17,16 @@ use futures_util::stream::FuturesUnordered;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, mpsc};
 
+use super::Board;
 use super::catalog::{ChangefeedRecord, Intent};
 use super::ledger::{Ledger, Metadata};
+use super::members::{Members, NodeFactory};
 use super::runs::Run;
 use super::sources::SourceState;
-use super::status::{Board, State, Status};
+use super::status::{State, Status};
 use crate::actor::{Address, Blocking, Cx, Env, Mail, Role};
 use crate::error::{Error, ErrorKind, Result};
-use crate::protocol::{self, NodeId, SourceId, ToCoordinator};
+use crate::protocol::{self, REPEAT_TICKS, SourceId, TICK, ToCoordinator};
 use crate::sink::Sinks;
 use crate::source::SourceFactory;
 
@@ -35,7 +38,7 @@ pub(crate) struct Services {
     pub sources: BTreeMap<String, Arc<dyn SourceFactory>>,
     pub sinks: Arc<Sinks>,
     pub board: Arc<Board>,
-    pub nodes: Vec<NodeId>,
+    pub start_node: NodeFactory,
     pub reader_thread: ArbiterHandle,
     pub tail_bytes: usize,
 }
@@ -44,6 +47,7 @@ pub(crate) struct Services {
 pub(crate) struct Authority {
     pub(super) services: Services,
     pub(super) ledger: Ledger,
+    pub(super) members: Mutex<Members>,
     /// The changefeeds that should be running in this process.
     pub(super) active: Mutex<BTreeSet<String>>,
 }
@@ -61,7 +65,15 @@ impl Authority {
             .filter(|(_, record)| resumes(record))
             .map(|(id, _)| id.clone())
             .collect();
-        Ok(Self { services, ledger, active: Mutex::new(active) })
+        Ok(Self { services, ledger, members: Mutex::default(), active: Mutex::new(active) })
+    }
+
+    pub fn start_nodes(&self, count: u32) -> Result<()> {
+        (0..count).try_for_each(|_| self.members.lock().add(&self.services.start_node).map(drop))
+    }
+
+    pub fn stop_nodes(&self) {
+        self.members.lock().clear();
     }
 }
 
@@ -222,7 +234,14 @@ impl Coordinator {
 impl Role for Coordinator {
     type Mail = ToCoordinator;
 
+    const TICK: Option<Duration> = Some(TICK.saturating_mul(REPEAT_TICKS));
+
+    fn tick(&mut self, _: &mut Cx<'_, Self>) {
+        self.hub.tell_members();
+    }
+
     fn start(&mut self, cx: &mut Cx<'_, Self>) {
+        self.hub.tell_members();
         let (hub, Some(mut queued)) = (self.hub.clone(), self.procedures.take()) else { return };
         let work = async move {
             // Requests wait in the queue until the stored changefeeds are back.

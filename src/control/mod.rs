@@ -1,22 +1,33 @@
-//! The control plane: the Coordinator and what it stores, the Scheduler, and each changefeed's Maintainer.
+//! The control plane: the Coordinator and what it stores, the Scheduler, and each changefeed's Maintainer and Moves.
 
 mod admission;
+mod board;
 mod catalog;
 mod checkpoints;
 mod coordinator;
 mod data_dir;
 mod ledger;
 mod maintainer;
+mod members;
+mod mover;
 mod ownership;
 mod requests;
+mod roster;
 mod runs;
 mod scheduler;
 mod sources;
 mod status;
+mod survey;
+mod transfer;
+mod transfers;
+mod wishes;
 
+pub(crate) use board::Board;
+pub use board::{ControlEvent, ControlEventKind, ControlEvents, SpanStatus};
 pub(crate) use coordinator::{Authority, Coordinator, Hub, Services};
 pub(crate) use data_dir::{DataDir, Lock};
 pub(crate) use ledger::{Metadata, VolatileMetadata};
-pub(crate) use scheduler::Scheduler;
-pub(crate) use status::Board;
+pub(crate) use members::MAX_NODES;
+pub(crate) use scheduler::{Gate, Scheduler};
 pub use status::{State, Status};
+pub(crate) use wishes::{Subject, Wish};

@@ -1,91 +1,89 @@
 //! The Maintainer's state machine: which node writes which spans of one changefeed, under which epoch.
 //!
 //! ```text
-//! Surveying ─► Placing ─► Running ─► Draining ─► Revoking ─► Stopped
-//!     └───────────┴──────────────────────────────────┘ (on Stop)
+//! Surveying ─► Running ─► Draining ─► Revoking ─► Stopped
+//!     └───────────────────────────────────┘ (on Stop)
 //! ```
 //!
-//! A span is placed only after every node has said what it holds and has raised its floor above all earlier
-//! Maintainers, so no span gets two writers. The checkpoint is the lowest of the shares' checkpoints.
+//! Every span has one owner or is waiting for one, and in either case holds the checkpoint. A move changes that only
+//! in the one step in which the destination takes over the place where the origin stopped.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
-use crate::actor::{Address, Backoff, Time};
-use crate::change::{Epoch, Span};
+use super::SpanStatus;
+use super::mover::Brief;
+use super::roster::{Grant, Roster};
+use super::transfer::{TABLES_SHOWN, Transfer};
+use super::transfers::{Scene, Transfers};
+use crate::actor::{Address, Time};
+use crate::change::{Span, SpanId, Watermark};
 use crate::error::{Class, Error, ErrorKind};
 use crate::protocol::{
-    BlockedBy, Charter, Heartbeat, NodeId, REPEAT_TICKS, Report, Share, ShareId, Stage, ToMaintainer, ToManager,
-    ToNode, ToScheduler,
+    Assignment, BlockedBy, Charter, Mode, MoveId, MoveOutcome, MoveStatus, NodeId, REPEAT_TICKS, Report, Stage, TICK,
+    ToMaintainer, ToManager, ToNode, ToScheduler, View,
 };
 
 /// How long a stop waits for the sinks. What is unacknowledged by then is delivered again at the next start.
 const DRAIN_LIMIT: Duration = Duration::from_secs(5);
 /// How long a stop waits for the nodes to let go. One that has not, does when its lease ends.
 const REVOKE_LIMIT: Duration = Duration::from_secs(3);
-/// A node that says nothing for this long is reported as a fault.
-const SILENCE: Duration = Duration::from_secs(5);
-/// A rebuilt sink that has nothing to write counts as mended after this long.
-const PROBATION: Duration = Duration::from_secs(2);
-const TABLES_SHOWN: usize = 5;
+/// A node that says nothing for this many ticks loses its spans.
+const SILENT_TICKS: u32 = 50;
 
 pub(super) enum Effect {
     Node(NodeId, ToNode),
     Manager(Address<ToManager>, ToManager),
     Scheduler(ToScheduler),
     Report(Report),
+    StartMove(Brief),
+    Move(MoveId, View),
+    /// One with an outcome also ends the Move.
+    MoveStatus(MoveStatus),
+    Spans(BTreeMap<SpanId, SpanStatus>),
 }
 
 enum Phase {
-    Surveying { unheard: BTreeSet<NodeId> },
-    Placing { request: u64, spans: Vec<Arc<Span>> },
+    Surveying { unheard: BTreeSet<NodeId>, found: BTreeMap<NodeId, Assignment> },
     Running,
     Draining { deadline: Time },
     Revoking { unheard: BTreeSet<NodeId>, deadline: Time },
     Stopped,
 }
 
-/// What one node has been given.
-struct Grant {
-    share: Share,
-    /// The last one under this epoch.
-    heartbeat: Option<Heartbeat>,
-    heard: Time,
-    delivered: u64,
-    /// The sink's last fault, until the share has made progress since.
-    fault: Option<Error>,
-    granted: Time,
-    regrant_at: Option<Time>,
-    backoff: Backoff,
-}
-
-impl Grant {
-    fn new(share: Share, now: Time) -> Self {
-        let backoff = Backoff::default();
-        Self { share, heartbeat: None, heard: now, delivered: 0, fault: None, granted: now, regrant_at: None, backoff }
-    }
+/// The spans that have no owner, each with where it starts.
+#[derive(Default)]
+struct Unowned {
+    spans: Vec<(Arc<Span>, Watermark)>,
+    /// Names the question to the Scheduler about just these.
+    request: u64,
+    failed: Option<NodeId>,
+    ticks: u32,
 }
 
 pub(super) struct Ownership {
     charter: Charter,
-    /// The last epoch used. It is the floor in probes, so nodes refuse all that was sent before.
-    epoch: Epoch,
     phase: Phase,
-    grants: BTreeMap<NodeId, Grant>,
-    started: Time,
+    roster: Roster,
+    unowned: Unowned,
+    transfers: Transfers,
+    /// A node has lost its spans, and their new owners have not all answered yet.
+    failover: Option<Error>,
     reported: Report,
     ticks: u32,
     random: fastrand::Rng,
 }
 
 impl Ownership {
-    pub fn new(charter: Charter, now: Time, random: fastrand::Rng, out: &mut Vec<Effect>) -> Self {
+    /// `origin` is the calendar time of the clock's zero.
+    pub fn new(charter: Charter, origin: SystemTime, random: fastrand::Rng, out: &mut Vec<Effect>) -> Self {
         let this = Self {
-            epoch: Epoch(charter.epochs.start),
-            phase: Phase::Surveying { unheard: charter.nodes.iter().copied().collect() },
-            grants: BTreeMap::new(),
-            started: now,
+            phase: Phase::Surveying { unheard: charter.nodes.iter().copied().collect(), found: BTreeMap::new() },
+            roster: Roster::new(&charter.epochs, charter.checkpoint.clone(), charter.spans.len()),
+            unowned: Unowned::default(),
+            transfers: Transfers::new(charter.plan.clone(), origin),
+            failover: None,
             reported: Report { number: (charter.life, 0), checkpoint: charter.checkpoint.clone(), ..Report::default() },
             ticks: 0,
             random,
@@ -95,115 +93,187 @@ impl Ownership {
         this
     }
 
-    pub fn handle(&mut self, mail: ToMaintainer, now: Time, out: &mut Vec<Effect>) {
-        match mail {
-            ToMaintainer::Charter(_) => {}
-            ToMaintainer::Holding { node, floor, share } => self.holding(node, floor, share, now, out),
-            ToMaintainer::Placement { request, nodes } => self.place(request, &nodes, now, out),
-            ToMaintainer::Heartbeat { node, epoch, heartbeat } => self.heartbeat(node, epoch, heartbeat, now),
-            ToMaintainer::Stop => match self.phase {
-                Phase::Surveying { .. } | Phase::Placing { .. } => self.revoke(now, out),
-                Phase::Running => self.enter(Phase::Draining { deadline: now + DRAIN_LIMIT }, out),
-                Phase::Draining { .. } | Phase::Revoking { .. } | Phase::Stopped => {}
-            },
+    /// `fresh` gives a number above all earlier ones.
+    pub fn handle(&mut self, mail: ToMaintainer, now: Time, fresh: impl FnMut() -> u64, out: &mut Vec<Effect>) {
+        let (running, scene) =
+            (matches!(self.phase, Phase::Running), &mut Scene { roster: &mut self.roster, now, out });
+        match (mail, &mut self.phase) {
+            (ToMaintainer::Holding { node, floor, assignment }, Phase::Surveying { unheard, found }) => {
+                if floor == scene.roster.epoch() && unheard.remove(&node) {
+                    found.extend(assignment.map(|assignment| (node, assignment)));
+                }
+            }
+            (ToMaintainer::Holding { node, floor, .. }, Phase::Revoking { unheard, .. })
+                if floor == scene.roster.epoch() =>
+            {
+                unheard.remove(&node);
+            }
+            (ToMaintainer::Heartbeat { node, heartbeat }, Phase::Running | Phase::Draining { .. }) => {
+                scene.roster.hear(node, heartbeat, now, &mut self.random);
+                if running {
+                    self.transfers.unblock(node, fresh, scene);
+                }
+            }
+            (ToMaintainer::Placement { request, nodes }, Phase::Running) => {
+                if request == self.unowned.request && nodes.len() == self.unowned.spans.len() {
+                    for (node, (span, start)) in nodes.into_iter().zip(std::mem::take(&mut self.unowned).spans) {
+                        scene.roster.give(node, span, Mode::Active, start);
+                    }
+                }
+            }
+            // It is repeated, and can be answered once the survey is done.
+            (ToMaintainer::Move(_), Phase::Surveying { .. }) => {}
+            (ToMaintainer::Move(request), _) => {
+                self.transfers.start(request, (!running).then_some("the changefeed is stopping"), scene)
+            }
+            (ToMaintainer::Evacuate(node), Phase::Running) => self.transfers.evacuate(node, fresh, scene),
+            (ToMaintainer::Order { id, order }, _) => self.transfers.obey(id, order, scene),
+            (ToMaintainer::Cancel(id), _) => {
+                self.transfers.abort_if(|transfer| transfer.request.id == id, &MoveOutcome::Cancelled, scene)
+            }
+            (ToMaintainer::Stop, Phase::Surveying { .. }) => self.revoke(now, out),
+            (ToMaintainer::Stop, Phase::Running) => {
+                self.transfers.abort_if(
+                    |_| true,
+                    &MoveOutcome::RolledBack("the changefeed is stopping".to_owned()),
+                    scene,
+                );
+                self.phase = Phase::Draining { deadline: now + DRAIN_LIMIT };
+                self.flush(out);
+                self.repeat(out);
+            }
+            _ => {}
         }
         self.advance(now, false, out);
     }
 
     pub fn tick(&mut self, now: Time, out: &mut Vec<Effect>) {
         self.ticks = self.ticks.wrapping_add(1);
-        let repeat = self.ticks.is_multiple_of(REPEAT_TICKS);
-        if repeat {
+        if self.ticks.is_multiple_of(REPEAT_TICKS) {
+            self.transfers.renew_goals(&self.roster);
             self.repeat(out);
         }
         if matches!(self.phase, Phase::Running) {
-            let due = self.grants.iter().filter(|(_, grant)| grant.regrant_at.is_some_and(|at| now >= at));
-            for node in due.map(|(node, _)| *node).collect::<Vec<_>>() {
-                self.regrant(node, now, out);
+            self.transfers.enforce(&mut Scene { roster: &mut self.roster, now, out });
+            self.unowned.ticks += u32::from(!self.unowned.spans.is_empty());
+            for node in self.roster.grants.keys().copied().collect::<Vec<_>>() {
+                self.attend(node, now, out);
             }
         }
-        self.advance(now, repeat, out);
+        self.advance(now, true, out);
     }
 
-    fn next_epoch(&mut self) -> Epoch {
-        // At the longest backoff, a range lasts for centuries.
-        self.epoch = Epoch((self.epoch.0 + 1).min(self.charter.epochs.end - 1));
-        self.epoch
+    /// Looks after a node that is silent, has a failed sink, or may have missed its assignment.
+    fn attend(&mut self, node: NodeId, now: Time, out: &mut Vec<Effect>) {
+        let Some(grant) = self.roster.grants.get_mut(&node) else { return };
+        grant.silent_ticks += 1;
+        grant.behind_ticks = if grant.is_behind() { grant.behind_ticks + 1 } else { 0 };
+        let (silent, rebuild) = (grant.silent_ticks, grant.rebuild_at.is_some_and(|at| now >= at));
+        if silent > SILENT_TICKS {
+            self.fail_over(node, now, out);
+        } else if rebuild {
+            self.roster.rebuild(node, now);
+        } else if grant.behind_ticks % REPEAT_TICKS == 2 || silent > REPEAT_TICKS && silent.is_multiple_of(REPEAT_TICKS)
+        {
+            out.push(Effect::Node(node, ToNode::Assign(grant.assignment(&self.charter.plan, &self.roster.checkpoint))));
+        }
     }
 
-    fn enter(&mut self, phase: Phase, out: &mut Vec<Effect>) {
-        self.phase = phase;
-        self.repeat(out);
+    fn fail_over(&mut self, node: NodeId, now: Time, out: &mut Vec<Effect>) {
+        let reason = format!("node {node} has not answered for {:?}", TICK * SILENT_TICKS);
+        let writes = |roster: &Roster| {
+            roster.owned().filter(|(owner, _)| *owner == node).map(|(_, duty)| duty.span.clone()).collect::<Vec<_>>()
+        };
+        let scene = &mut Scene { roster: &mut self.roster, now, out };
+        if writes(scene.roster).is_empty() {
+            // Only a destination that is preparing: its Move has a deadline for that.
+            return;
+        }
+        self.transfers.abort_if(
+            |transfer: &Transfer| transfer.involves(node),
+            &MoveOutcome::RolledBack(reason.clone()),
+            scene,
+        );
+        let lost: Vec<_> =
+            writes(&self.roster).into_iter().map(|span| (self.roster.progress(node, span.id), span)).collect();
+        self.roster.edit(node).clear();
+        out.push(Effect::Scheduler(ToScheduler::Failed { node, reason: reason.clone() }));
+        tracing::warn!(%node, spans = lost.len(), "the node is silent; placing its spans elsewhere");
+        self.failover = Some(Error::new(ErrorKind::Unavailable, reason, "check for a sink that blocks its thread"));
+        self.place(lost.into_iter().map(|(start, span)| (span, start)), Some(node), out);
+    }
+
+    fn place(
+        &mut self,
+        spans: impl Iterator<Item = (Arc<Span>, Watermark)>,
+        failed: Option<NodeId>,
+        out: &mut Vec<Effect>,
+    ) {
+        self.unowned.spans.extend(spans);
+        (self.unowned.request, self.unowned.failed) = (self.roster.next_epoch().0, failed);
+        self.ask_for_owners(out);
+    }
+
+    fn ask_for_owners(&self, out: &mut Vec<Effect>) {
+        let Unowned { spans, request, failed, .. } = &self.unowned;
+        if !spans.is_empty() {
+            let (run, spans) = (self.charter.plan.run.clone(), spans.iter().map(|(span, _)| span.id).collect());
+            out.push(Effect::Scheduler(ToScheduler::Place { run, request: *request, spans, failed: *failed }));
+        }
     }
 
     /// Sends what the phase waits for an answer to, and renews the nodes' leases.
     fn repeat(&self, out: &mut Vec<Effect>) {
-        let (run, floor) = (&self.charter.plan.run, self.epoch);
-        let probe = |node: &NodeId| Effect::Node(*node, ToNode::Probe { run: run.clone(), floor });
+        let (run, floor) = (&self.charter.plan.run, self.roster.epoch());
+        let (each, grants) = (
+            |unheard: &BTreeSet<NodeId>, mail: ToNode| {
+                Vec::from_iter(unheard.iter().map(|node| Effect::Node(*node, mail.clone())))
+            },
+            &self.roster.grants,
+        );
         match &self.phase {
-            Phase::Surveying { unheard } => out.extend(unheard.iter().map(probe)),
-            Phase::Placing { request, spans } => {
-                out.push(Effect::Scheduler(ToScheduler::Place {
-                    run: run.clone(),
-                    request: *request,
-                    spans: spans.len(),
-                }));
-            }
-            Phase::Running => {}
+            Phase::Surveying { unheard, .. } => out.extend(each(unheard, ToNode::Survey { run: run.clone(), floor })),
+            Phase::Running => self.ask_for_owners(out),
             Phase::Draining { .. } => {
-                let managers = self.grants.iter().map(|(node, grant)| node.manager(run, grant.share.epoch));
-                out.extend(managers.map(|manager| Effect::Manager(manager, ToManager::Drain)));
+                out.extend(grants.keys().map(|node| Effect::Manager(node.manager(run), ToManager::Drain)))
             }
             Phase::Revoking { unheard, .. } => {
-                return out.extend(
-                    unheard.iter().map(|node| Effect::Node(*node, ToNode::Revoke { run: run.clone(), floor })),
-                );
+                return out.extend(each(unheard, ToNode::Revoke { run: run.clone(), floor }));
             }
             Phase::Stopped => return,
         }
-        out.extend(self.grants.keys().map(probe));
+        out.extend(grants.keys().map(|node| Effect::Node(*node, ToNode::Renew { run: run.clone() })));
     }
 
-    fn holding(&mut self, node: NodeId, floor: Epoch, held: Option<Share>, now: Time, out: &mut Vec<Effect>) {
-        // An answer to an earlier probe says nothing about what has been sent since.
-        if floor != self.epoch {
+    fn flush(&mut self, out: &mut Vec<Effect>) {
+        let assignments = self.roster.flush(&self.charter.plan);
+        if assignments.is_empty() {
             return;
         }
-        match &mut self.phase {
-            Phase::Surveying { unheard } => {
-                if unheard.remove(&node)
-                    && let Some(mut share) = held
-                {
-                    share.start.advance(&self.charter.checkpoint);
-                    self.grants.insert(node, Grant::new(share, now));
-                }
-            }
-            Phase::Revoking { unheard, .. } => drop(unheard.remove(&node)),
-            Phase::Running => {
-                let lost = |grant: &Grant| held.is_none_or(|held| held.epoch != grant.share.epoch);
-                if self.grants.get(&node).is_some_and(lost) {
-                    self.regrant(node, now, out);
-                }
-            }
-            Phase::Placing { .. } | Phase::Draining { .. } | Phase::Stopped => {}
-        }
+        out.extend(assignments.into_iter().map(|(node, assignment)| Effect::Node(node, ToNode::Assign(assignment))));
+        let status = |node, span: &Span| {
+            let tables = span.tables.iter().map(|(_, name)| name.clone()).collect();
+            (span.id, SpanStatus { id: span.id, tables, hashes: span.hashes.clone(), node })
+        };
+        out.push(Effect::Spans(self.roster.owned().map(|(node, duty)| status(node, &duty.span)).collect()));
     }
 
-    /// Moves on from a phase whose work is done, and reports any news.
-    fn advance(&mut self, now: Time, repeat: bool, out: &mut Vec<Effect>) {
+    /// Moves on from a phase whose work is done, sends what has changed, and reports any news.
+    fn advance(&mut self, now: Time, ticked: bool, out: &mut Vec<Effect>) {
         match &self.phase {
-            Phase::Surveying { unheard } if unheard.is_empty() => {
-                let adopted = self.grants.values().flat_map(|grant| grant.share.spans.iter());
-                let adopted: BTreeSet<_> = adopted.map(|span| span.id).collect();
-                let spans: Vec<_> =
-                    self.charter.spans.iter().filter(|span| !adopted.contains(&span.id)).cloned().collect();
-                let phase =
-                    if spans.is_empty() { Phase::Running } else { Phase::Placing { request: self.epoch.0, spans } };
-                self.enter(phase, out);
+            Phase::Surveying { unheard, found } if unheard.is_empty() || self.ticks > SILENT_TICKS => {
+                // A silent node may have written since any of the others, so then nothing can be adopted.
+                let found = if unheard.is_empty() { found } else { &BTreeMap::new() };
+                let unowned = super::survey::adopt(&self.charter.spans, found, &mut self.roster);
+                let start = self.charter.checkpoint.clone();
+                self.phase = Phase::Running;
+                self.place(unowned.into_iter().map(|span| (span, start.clone())), None, out);
             }
             Phase::Draining { deadline } => {
-                let drained = |grant: &Grant| grant.heartbeat.as_ref().is_some_and(|heartbeat| heartbeat.drained);
-                if now >= *deadline || self.grants.values().all(drained) {
+                let drained = |grant: &Grant| {
+                    !grant.is_behind() && grant.heartbeat.as_ref().is_some_and(|heartbeat| heartbeat.drained)
+                };
+                if now >= *deadline || self.roster.grants.values().all(drained) {
                     self.revoke(now, out);
                 }
             }
@@ -212,8 +282,13 @@ impl Ownership {
             }
             _ => {}
         }
-        let mut report = self.report(now);
-        if repeat || report != self.reported {
+        self.flush(out);
+        self.transfers.observe(ticked, &mut Scene { roster: &mut self.roster, now, out });
+        self.failover.take_if(|_| self.unowned.spans.is_empty() && !self.roster.grants.values().any(Grant::is_behind));
+
+        let mut report = self.report();
+        self.roster.checkpoint.advance(&report.checkpoint);
+        if report != self.reported || ticked && self.ticks.is_multiple_of(REPEAT_TICKS) {
             report.number.1 += 1;
             self.reported = report.clone();
             out.push(Effect::Report(report));
@@ -221,107 +296,59 @@ impl Ownership {
     }
 
     fn revoke(&mut self, now: Time, out: &mut Vec<Effect>) {
-        self.reported.checkpoint = self.report(now).checkpoint;
-        self.next_epoch();
-        let unheard = self.charter.nodes.iter().copied().collect();
-        self.enter(Phase::Revoking { unheard, deadline: now + REVOKE_LIMIT }, out);
+        self.reported.checkpoint = self.report().checkpoint;
+        self.roster.next_epoch();
+        let unheard = self.charter.nodes.iter().chain(self.roster.grants.keys()).copied().collect();
+        self.phase = Phase::Revoking { unheard, deadline: now + REVOKE_LIMIT };
+        self.repeat(out);
     }
 
-    fn place(&mut self, answered: u64, nodes: &[NodeId], now: Time, out: &mut Vec<Effect>) {
-        let Phase::Placing { request, spans } = &self.phase else { return };
-        if answered != *request || nodes.len() != spans.len() {
-            return;
-        }
-        let mut placed = BTreeMap::<NodeId, Vec<_>>::new();
-        nodes.iter().zip(spans).for_each(|(node, span)| placed.entry(*node).or_default().push(span.clone()));
-        for (node, mut spans) in placed {
-            // A node has one share, so what it already writes is folded into the new one.
-            spans.extend(self.grants.get(&node).iter().flat_map(|grant| grant.share.spans.iter().cloned()));
-            spans.sort_by_key(|span| span.id);
-            let (epoch, plan, start) = (self.next_epoch(), self.charter.plan.clone(), self.charter.checkpoint.clone());
-            let share = Share { id: ShareId(epoch), epoch, plan, spans: spans.into(), start };
-            out.push(Effect::Node(node, ToNode::Assign(share.clone())));
-            self.grants.insert(node, Grant::new(share, now));
-        }
-        self.phase = Phase::Running;
-    }
-
-    /// Gives a node its share again under a new epoch, which rebuilds its sink and fences the old one.
-    fn regrant(&mut self, node: NodeId, now: Time, out: &mut Vec<Effect>) {
-        let epoch = self.next_epoch();
-        let Some(grant) = self.grants.get_mut(&node) else { return };
-        (grant.share.epoch, grant.heartbeat, grant.granted, grant.regrant_at) = (epoch, None, now, None);
-        out.push(Effect::Node(node, ToNode::Assign(grant.share.clone())));
-    }
-
-    fn heartbeat(&mut self, node: NodeId, epoch: Epoch, heartbeat: Heartbeat, now: Time) {
-        let Some(grant) = self.grants.get_mut(&node).filter(|grant| grant.share.epoch == epoch) else { return };
-        let waits_for_sink = matches!(heartbeat.waiting, Some((Stage::Sink, _)));
-        if let Some(error) = &heartbeat.sink_fault {
-            if error.class() == Class::Retry && grant.regrant_at.is_none() {
-                tracing::warn!(%node, %error, "the sink failed; rebuilding it");
-                grant.regrant_at = Some(now + grant.backoff.next(&mut self.random));
-            }
-            grant.fault = Some(error.clone());
-        } else if grant.heartbeat.as_ref().is_some_and(|last| last.sink_fault.is_some()) {
-            // A fault ends an epoch, so this one is from before it.
-            return;
-        } else if heartbeat.delivered > grant.delivered || !waits_for_sink && now >= grant.granted + PROBATION {
-            grant.fault = None;
-            grant.backoff.reset();
-        }
-        grant.share.start.advance(&heartbeat.checkpoint);
-        grant.delivered = grant.delivered.max(heartbeat.delivered);
-        (grant.heartbeat, grant.heard) = (Some(heartbeat), now);
-    }
-
-    fn report(&self, now: Time) -> Report {
-        let mut report = Report { fault: None, blocked_by: None, ..self.reported.clone() };
-        report.delivered = self.grants.values().map(|grant| grant.delivered).sum();
-        let silent = |node: Option<NodeId>, since: Time| {
-            let who = node.map_or("the scheduler".to_owned(), |node| format!("node {node}"));
-            let cause = format!("{who} has not answered for over {SILENCE:?}");
-            (now > since + SILENCE)
-                .then(|| Error::new(ErrorKind::Unavailable, cause, "check for a sink or source that blocks its thread"))
-        };
-        let waiting_for = |node| Some(BlockedBy { stage: Stage::Node, node, span: None, tables: Vec::new() });
+    fn report(&self) -> Report {
+        let mut report = Report { delivered: self.roster.delivered, blocked_by: None, ..self.reported.clone() };
         match &self.phase {
-            Phase::Surveying { unheard } => {
-                let node = unheard.first().copied();
-                (report.blocked_by, report.fault) = (waiting_for(node), silent(node, self.started));
-            }
-            Phase::Placing { .. } => {
-                (report.blocked_by, report.fault) = (waiting_for(None), silent(None, self.started))
+            Phase::Surveying { unheard, .. } => {
+                report.blocked_by = Some(blocked_by(Stage::Node, unheard.first().copied(), None))
             }
             Phase::Running | Phase::Draining { .. } => {
-                let faults = self.grants.iter().flat_map(|(node, grant)| {
-                    let source = grant.heartbeat.as_ref().and_then(|heartbeat| heartbeat.source_fault.clone());
-                    [grant.fault.clone(), source, silent(Some(*node), grant.heard)]
+                let writers =
+                    || self.roster.grants.iter().filter_map(|(node, grant)| Some((*node, grant, grant.hold()?)));
+                let faults = writers().flat_map(|(_, grant, _)| {
+                    [
+                        grant.fault.as_ref(),
+                        grant.heartbeat.as_ref().and_then(|heartbeat| heartbeat.source_fault.as_ref()),
+                    ]
                 });
-                report.fault = faults.flatten().min_by_key(|error| error.class() != Class::Halt);
-                let waits =
-                    |grant: &Grant| grant.heartbeat.as_ref().is_none_or(|heartbeat| heartbeat.waiting.is_some());
-                if let Some((node, grant)) =
-                    self.grants.iter().min_by_key(|(_, grant)| (grant.share.start.position, !waits(grant)))
+                let unplaced = (self.unowned.ticks > SILENT_TICKS).then(|| {
+                    Error::new(ErrorKind::Unavailable, "the scheduler does not answer", "see the log for its panics")
+                });
+                let faults = faults.chain([self.failover.as_ref(), unplaced.as_ref()]).flatten();
+                report.fault = faults.min_by_key(|error| error.class() != Class::Halt).cloned();
+
+                let owned = writers().map(|(node, grant, (held, unconfirmed))| {
+                    let waiting = match &grant.heartbeat {
+                        Some(heartbeat) if !unconfirmed && grant.silent_ticks <= 2 * REPEAT_TICKS => heartbeat.waiting,
+                        _ => Some((Stage::Node, None)),
+                    };
+                    let span = |id: Option<SpanId>| Some(&*grant.duties.get(&id?)?.span);
+                    (held, waiting.map(|(stage, id)| (stage, Some(node), span(id))))
+                });
+                let unowned =
+                    self.unowned.spans.iter().map(|(span, start)| (start, Some((Stage::Node, None, Some(&**span)))));
+                if let Some((held, waiting)) =
+                    owned.chain(unowned).min_by_key(|(held, waiting)| (held.position, waiting.is_none()))
                 {
-                    report.checkpoint.advance(&grant.share.start);
-                    report.blocked_by = blocked_by(*node, grant, now);
+                    report.checkpoint.advance(held);
+                    report.blocked_by = waiting.map(|(stage, node, span)| blocked_by(stage, node, span));
                 }
             }
-            Phase::Revoking { .. } => report.fault.clone_from(&self.reported.fault),
-            Phase::Stopped => (report.stopped, report.fault) = (true, self.reported.fault.clone()),
+            Phase::Revoking { .. } => {}
+            Phase::Stopped => report.stopped = true,
         }
         report
     }
 }
 
-fn blocked_by(node: NodeId, grant: &Grant, now: Time) -> Option<BlockedBy> {
-    let (stage, span) = match &grant.heartbeat {
-        Some(heartbeat) if now <= grant.heard + SILENCE => heartbeat.waiting?,
-        _ => (Stage::Node, None),
-    };
-    let spans = &grant.share.spans;
-    let tables = span.and_then(|id| spans.get(spans.binary_search_by_key(&id, |span| span.id).ok()?));
-    let tables = tables.iter().flat_map(|span| &span.tables).take(TABLES_SHOWN).map(|(_, name)| name.clone());
-    Some(BlockedBy { stage, node: Some(node), span, tables: tables.collect() })
+fn blocked_by(stage: Stage, node: Option<NodeId>, span: Option<&Span>) -> BlockedBy {
+    let tables = span.iter().flat_map(|span| &span.tables).take(TABLES_SHOWN).map(|(_, name)| name.clone());
+    BlockedBy { stage, node, span: span.map(|span| span.id), tables: tables.collect() }
 }

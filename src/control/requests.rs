@@ -110,6 +110,7 @@ impl Hub {
         let record = self.record(id)?;
         let state = self.source_state(record.source);
         let _turn = self.turn(&state).await;
+        self.services().sinks.fences.remove(&self.sink_context(&record.definition, record.incarnation).incarnation);
         self.ledger().delete(Record::Changefeed(record)).await?;
         self.publish(id);
         self.round(&state)

@@ -25,7 +25,7 @@ pub(super) struct Run {
     pub report: Report,
     /// Set once the run is to end: what the changefeed becomes. `Run` leaves it for a later start.
     pub ending: Option<Intent>,
-    plan: Arc<Plan>,
+    pub plan: Arc<Plan>,
     spans: Arc<[Arc<Span>]>,
     maintainer: Child<Maintainer>,
     /// The newest life of the Maintainer, and the first of the epochs reserved for it.
@@ -74,18 +74,30 @@ impl Hub {
         let run = RunId { changefeed: id.into(), number: self.ledger().next_number().await? };
         self.ensure_reader(&source)?;
 
+        let ordering = record.definition.ordering.unwrap_or(default_ordering);
         let tables = record.tables.iter().map(|table| (table.id, table.name.clone()));
-        let groups: Vec<Vec<_>> = match record.definition.ordering.unwrap_or(default_ordering) {
+        let groups: Vec<Vec<_>> = match ordering {
             Ordering::Transaction => vec![tables.collect()],
             Ordering::Table | Ordering::Key => tables.map(|table| vec![table]).collect(),
         };
         let spans = (1..).zip(groups).map(|(id, tables)| Arc::new(Span::whole(SpanId(id), tables))).collect();
         let Definition { memory_quota, target, .. } = record.definition;
-        let plan = Arc::new(Plan { run: run.clone(), source: record.source, sink, memory_quota, target });
+        let (may_split, scheduling) = (ordering == Ordering::Key, record.definition.scheduling.clone());
+        let plan = Arc::new(Plan {
+            run: run.clone(),
+            source: record.source,
+            sink,
+            memory_quota,
+            target,
+            may_split,
+            scheduling,
+        });
+        let board = self.services().board.clone();
+        board.spans.remove(id);
         let report = Report { checkpoint: self.ledger().catalog().checkpoint(&record), ..Report::default() };
         tracing::info!(changefeed = id, tables = record.tables.len(), after = %report.checkpoint.position, "starting");
         let maintainer = Child::spawn(&self.env, &Arbiter::current(), run.maintainer(), move |env| {
-            Maintainer::new(env, run.clone())
+            Maintainer::new(env, run.clone(), board.clone())
         });
         let run = Run { record, report, ending: None, plan, spans, maintainer, life: 0, epochs: None };
         self.runs.borrow_mut().insert(id.to_owned(), run);
@@ -147,7 +159,7 @@ impl Hub {
                 life: run.life,
                 plan: run.plan.clone(),
                 spans: run.spans.clone(),
-                nodes: self.services().nodes.clone(),
+                nodes: self.authority.members.lock().ids(),
                 checkpoint: run.report.checkpoint.clone(),
                 epochs: first..first + (1 << 32),
             })
@@ -196,6 +208,7 @@ impl Hub {
         let Some((record, intent)) = self.with_run(&id, |run| (run.record.clone(), run.ending.clone())) else { return };
         self.conclude(&record, intent.unwrap_or(Intent::Run)).await;
         self.runs.borrow_mut().remove(&id);
+        self.services().board.spans.remove(&id);
         self.publish(&id);
         self.retire_reader(&source).await;
     }

@@ -1,66 +1,29 @@
-//! The Scheduler: one view of every node's load across all changefeeds. It proposes, and never acts.
-//!
-//! After a restart its view is empty, and the nodes' next reports fill it.
+//! The Scheduler.
 
-use std::cmp::Reverse;
-use std::collections::{BTreeMap, BinaryHeap};
+use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Duration;
 
 use super::Board;
-use crate::actor::{Cx, Role, Time};
-use crate::protocol::{NodeId, NodeStatus, ToMaintainer, ToScheduler};
+use crate::actor::{Cx, Role};
+use crate::protocol::{NodeId, NodeStatus, ToMaintainer, ToMove, ToScheduler};
 
-/// A node that has not reported for this long gets spans only if every node is as bad.
-const SILENCE: Duration = Duration::from_secs(3);
+pub(crate) type Gate = Arc<dyn Fn(&NodeStatus) -> Option<String> + Send + Sync>;
 
 pub(crate) struct Scheduler {
-    view: BTreeMap<NodeId, NodeView>,
     board: Arc<Board>,
-}
-
-#[derive(Default)]
-struct NodeView {
-    /// As reported, plus those proposed since.
-    spans: usize,
-    store_full: bool,
-    reported: Option<Time>,
+    nodes: BTreeMap<NodeId, (bool, usize)>,
 }
 
 impl Scheduler {
-    pub fn new(nodes: &[NodeId], board: Arc<Board>) -> Self {
-        Self { view: nodes.iter().map(|node| (*node, NodeView::default())).collect(), board }
+    pub fn new(board: Arc<Board>, _: Option<Gate>) -> Self {
+        Self { board, nodes: BTreeMap::new() }
     }
 
-    fn report(&mut self, status: NodeStatus, now: Time) {
-        let view = NodeView { spans: status.spans, store_full: !status.detached.is_empty(), reported: Some(now) };
-        self.view.insert(status.id, view);
-        self.board.nodes.insert(status.id, status);
+    fn pick(&mut self, avoid: &[NodeId]) -> Option<NodeId> {
+        let (id, node) = self.nodes.iter_mut().min_by_key(|(id, node)| (avoid.contains(id), **node))?;
+        node.1 += 1;
+        Some(*id)
     }
-}
-
-/// Why a node is a poor place for a span, from the least reason to the greatest.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Objection {
-    None,
-    StoreFull,
-    Silent,
-}
-
-/// A node for each of `spans` new spans: among those with the least objection, the one that has the fewest.
-fn plan(view: &BTreeMap<NodeId, NodeView>, spans: usize, now: Time) -> Vec<(NodeId, Objection)> {
-    let objection = |node: &NodeView| match node.reported.unwrap_or_default() {
-        reported if now > reported + SILENCE => Objection::Silent,
-        _ if node.store_full => Objection::StoreFull,
-        _ => Objection::None,
-    };
-    let mut nodes: BinaryHeap<_> = view.iter().map(|(id, node)| Reverse((objection(node), node.spans, *id))).collect();
-    let mut next = || {
-        let Reverse((objection, spans, id)) = &mut *nodes.peek_mut()?;
-        *spans += 1;
-        Some((*id, *objection))
-    };
-    (0..spans).map_while(|_| next()).collect()
 }
 
 impl Role for Scheduler {
@@ -68,38 +31,35 @@ impl Role for Scheduler {
 
     fn handle(&mut self, mail: ToScheduler, cx: &mut Cx<'_, Self>) {
         match mail {
-            ToScheduler::Load(status) => self.report(status, cx.now()),
-            ToScheduler::Place { run, request, spans } => {
-                let choices = plan(&self.view, spans, cx.now());
-                for (node, objection) in &choices {
-                    tracing::debug!(changefeed = &*run.changefeed, %node, ?objection, "placing a span on the node with the fewest");
-                    self.view.entry(*node).or_default().spans += 1;
-                }
-                let nodes = choices.into_iter().map(|(node, _)| node).collect();
+            ToScheduler::Members { members, .. } => {
+                self.nodes = members
+                    .iter()
+                    .map(|m| (m.node, (m.draining, self.nodes.get(&m.node).map_or(0, |n| n.1))))
+                    .collect();
+                self.board.nodes.retain(|id, _| self.nodes.contains_key(id));
+            }
+            ToScheduler::Load(status) => {
+                let Some(node) = self.nodes.get_mut(&status.id) else { return };
+                node.1 = status.spans;
+                status
+                    .runs
+                    .iter()
+                    .filter(|_| node.0)
+                    .for_each(|run| cx.send(&run.maintainer(), ToMaintainer::Evacuate(status.id)));
+                self.board.nodes.insert(status.id, status);
+            }
+            ToScheduler::Place { run, request, spans, failed } => {
+                let nodes = spans.iter().filter_map(|_| self.pick(failed.as_slice())).collect();
                 cx.send(&run.maintainer(), ToMaintainer::Placement { request, nodes });
             }
+            ToScheduler::Route { id, attempt, from, parts, mut exclude, .. } => {
+                exclude.extend(from.iter().map(|(_, node)| *node).filter(|_| from.len() == parts));
+                cx.send(
+                    &id.actor(),
+                    ToMove::Route { attempt, nodes: Ok((0..parts).filter_map(|_| self.pick(&exclude)).collect()) },
+                );
+            }
+            _ => {}
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn placed(nodes: [(usize, bool, u64); 3], spans: usize) -> Vec<u32> {
-        let node = |(spans, store_full, at)| NodeView { spans, store_full, reported: Some(Duration::from_secs(at)) };
-        let view = (1..).map(NodeId).zip(nodes.map(node)).collect();
-        plan(&view, spans, Duration::from_secs(10)).into_iter().map(|(node, _)| node.0).collect()
-    }
-
-    #[test]
-    fn spans_even_out_the_count_over_all_changefeeds() {
-        assert_eq!(placed([(2, false, 10), (0, false, 10), (1, false, 10)], 4), [2, 2, 3, 1]);
-    }
-
-    #[test]
-    fn a_full_or_silent_node_is_the_last_resort() {
-        assert_eq!(placed([(0, true, 10), (0, false, 1), (9, false, 10)], 2), [3, 3]);
-        assert_eq!(placed([(0, false, 1), (5, true, 10), (0, false, 1)], 1), [2]);
     }
 }

@@ -1,11 +1,10 @@
-//! What the host can see without asking an actor.
+//! A changefeed as the host sees it.
 
-use dashmap::DashMap;
 use serde::Serialize;
 
 use crate::change::Position;
 use crate::error::Error;
-use crate::protocol::{BlockedBy, NodeId, NodeStatus};
+use crate::protocol::BlockedBy;
 
 /// How a changefeed is doing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -44,11 +43,4 @@ pub struct Status {
     pub error: Option<Error>,
     /// What holds the checkpoint back; none if it has all that the source has sent.
     pub blocked_by: Option<BlockedBy>,
-}
-
-/// The Coordinator and the Scheduler write it, and any thread reads it.
-#[derive(Default)]
-pub(crate) struct Board {
-    pub changefeeds: DashMap<String, Status>,
-    pub nodes: DashMap<NodeId, NodeStatus>,
 }

@@ -1,6 +1,7 @@
-//! A node's door for the control plane: it takes assignments in epoch order, and runs one DispatcherManager for each.
+//! A node's door for the control plane: it takes assignments in order, and runs one DispatcherManager per changefeed.
 //!
-//! After a restart it holds nothing, and says so when probed. A share that no Maintainer renews is given up.
+//! After a restart it holds nothing, and the Maintainers, who miss its heartbeats, assign again.
+//! An assignment that no Maintainer renews is given up.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -9,10 +10,10 @@ use std::time::Duration;
 use actix::Arbiter;
 use parking_lot::Mutex;
 
-use super::manager::Manager;
+use super::manager::{Held, Manager};
 use crate::actor::{Child, Cx, Role};
 use crate::change::Epoch;
-use crate::protocol::{LEASE_TICKS, NodeId, RunId, Share, TICK, ToMaintainer, ToNode, ToStore};
+use crate::protocol::{Assignment, LEASE_TICKS, Mode, NodeId, RunId, TICK, ToMaintainer, ToManager, ToNode, ToStore};
 use crate::sink::Sinks;
 
 pub(crate) struct Agent {
@@ -23,17 +24,21 @@ pub(crate) struct Agent {
 
 #[derive(Default)]
 struct Slot {
-    /// The lowest epoch that may still be assigned.
+    /// The lowest version that may still be assigned.
     floor: Epoch,
-    held: Option<(Arc<Mutex<Share>>, Child<Manager>)>,
+    held: Option<(Arc<Mutex<Held>>, Child<Manager>)>,
     silent_ticks: u32,
 }
 
 impl Slot {
-    fn release_if(&mut self, node: NodeId, cx: &Cx<'_, Agent>, condition: impl FnOnce(&Share) -> bool) {
-        if let Some((share, _manager)) = self.held.take_if(|(share, _)| condition(&share.lock())) {
-            let share = share.lock().id;
-            cx.send(&node.store(), ToStore::Release { share });
+    fn assignment(&self) -> Option<Assignment> {
+        self.held.as_ref().map(|(held, _)| held.lock().assignment.clone())
+    }
+
+    fn release_if(&mut self, node: NodeId, cx: &Cx<'_, Agent>, condition: impl FnOnce(&RunId) -> bool) {
+        if let Some(assignment) = self.assignment().filter(|held| condition(&held.plan.run)) {
+            self.held = None;
+            cx.send(&node.store(), ToStore::Release { run: assignment.plan.run.number });
         }
     }
 }
@@ -43,36 +48,51 @@ impl Agent {
         Self { node, sinks, changefeeds: BTreeMap::new() }
     }
 
-    /// The changefeed's slot, unless a later Maintainer has been heard from.
-    fn slot(&mut self, run: &RunId, epoch: Epoch) -> Option<&mut Slot> {
+    /// The changefeed's slot, with nothing of another run in it, unless something later has been heard.
+    fn slot(&mut self, run: &RunId, floor: Epoch, cx: &Cx<'_, Self>) -> Option<&mut Slot> {
         let slot = self.changefeeds.entry(run.changefeed.clone()).or_default();
-        if epoch < slot.floor {
+        if floor < slot.floor {
             return None;
         }
-        (slot.floor, slot.silent_ticks) = (epoch, 0);
+        (slot.floor, slot.silent_ticks) = (floor, 0);
+        slot.release_if(self.node, cx, |held| held != run);
         Some(slot)
     }
 
-    fn answer(&mut self, run: &RunId, floor: Epoch, cx: &Cx<'_, Self>, release: impl FnOnce(&Share) -> bool) {
+    /// Answers a survey, or with `revoke` a revocation.
+    fn answer(&mut self, run: &RunId, floor: Epoch, revoke: bool, cx: &Cx<'_, Self>) {
         let node = self.node;
-        let Some(slot) = self.slot(run, floor) else { return };
-        slot.release_if(node, cx, release);
-        let share = slot.held.as_ref().map(|(share, _)| share.lock().clone());
-        cx.send(&run.maintainer(), ToMaintainer::Holding { node, floor, share });
+        let Some(slot) = self.slot(run, floor, cx) else { return };
+        slot.release_if(node, cx, |_| revoke);
+        // A span that another has written since is not worth adopting, and must not pass for delivered.
+        let assignment = slot.assignment().map(|held| {
+            let fences = self.sinks.fences(&held.plan.sink);
+            let current = held
+                .duties
+                .iter()
+                .filter(|duty| duty.mode != Mode::Standby && !fences.is_passed(&duty.span, duty.epoch));
+            Assignment { duties: current.cloned().collect(), ..held.clone() }
+        });
+        cx.send(&run.maintainer(), ToMaintainer::Holding { node, floor, assignment });
     }
 
-    fn assign(&mut self, share: Share, cx: &Cx<'_, Self>) {
-        let (node, sinks) = (self.node, self.sinks.clone());
-        let Some(slot) = self.slot(&share.plan.run, share.epoch) else { return };
-        if slot.held.as_ref().is_some_and(|(held, _)| held.lock().epoch == share.epoch) {
-            return;
+    fn assign(&mut self, assignment: Assignment, cx: &Cx<'_, Self>) {
+        let (node, sinks, run) = (self.node, self.sinks.clone(), assignment.plan.run.clone());
+        let Some(slot) = self.slot(&run, assignment.version, cx) else { return };
+        slot.release_if(node, cx, |_| assignment.duties.is_empty());
+        match &slot.held {
+            _ if assignment.duties.is_empty() => {}
+            Some((held, manager)) => {
+                held.lock().assignment = assignment;
+                cx.send(manager.address(), ToManager::Reassigned);
+            }
+            None => {
+                let held = Arc::new(Mutex::new(Held { assignment, reached: None }));
+                let shared = held.clone();
+                let manager = move |_: &_| Manager::new(node, shared.clone(), sinks.clone());
+                slot.held = Some((held, Child::spawn(cx.env(), &Arbiter::current(), node.manager(&run), manager)));
+            }
         }
-        slot.release_if(node, cx, |held| held.id != share.id);
-        let (address, share) = (node.manager(&share.plan.run, share.epoch), Arc::new(Mutex::new(share)));
-        let assigned = share.clone();
-        let manager = move |_: &_| Manager::new(node, assigned.clone(), sinks.clone());
-        slot.held = None;
-        slot.held = Some((share, Child::spawn(cx.env(), &Arbiter::current(), address, manager)));
     }
 }
 
@@ -83,17 +103,26 @@ impl Role for Agent {
 
     fn handle(&mut self, mail: ToNode, cx: &mut Cx<'_, Self>) {
         match mail {
-            ToNode::Probe { run, floor } => self.answer(&run, floor, cx, |held| held.plan.run != run),
-            ToNode::Revoke { run, floor } => self.answer(&run, floor, cx, |_| true),
-            ToNode::Assign(share) => self.assign(share, cx),
+            ToNode::Survey { run, floor } => self.answer(&run, floor, false, cx),
+            ToNode::Revoke { run, floor } => self.answer(&run, floor, true, cx),
+            ToNode::Assign(assignment) => self.assign(assignment, cx),
+            ToNode::Renew { run } => {
+                let holds = |slot: &&mut Slot| slot.assignment().is_some_and(|held| held.plan.run == run);
+                self.changefeeds
+                    .get_mut(&run.changefeed)
+                    .filter(holds)
+                    .into_iter()
+                    .for_each(|slot| slot.silent_ticks = 0);
+            }
         }
     }
 
     fn tick(&mut self, cx: &mut Cx<'_, Self>) {
         for slot in self.changefeeds.values_mut().filter(|slot| slot.held.is_some()) {
             slot.silent_ticks += 1;
-            let expired = slot.silent_ticks > LEASE_TICKS;
-            slot.release_if(self.node, cx, |_| expired);
+            if slot.silent_ticks > LEASE_TICKS {
+                slot.release_if(self.node, cx, |_| true);
+            }
         }
     }
 }

@@ -9,22 +9,28 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::actor::{AckedPrefix, Address, Backoff, Cx, Env, Outcome, Permit, Role, Task, contain, within};
+use crate::actor::{AckedPrefix, Address, Backoff, Cx, Fence, Outcome, Permit, Role, Task, contain, within};
 use crate::change::{Block, Op, Version};
-use crate::error::Error;
-use crate::protocol::{CALL_LIMIT, NodeId, Replay, Round, ShareId, ToDispatcher, ToManager, ToStore};
-use crate::sink::{Batch, Lease, Sink};
+use crate::error::{Error, ErrorKind};
+use crate::protocol::{CALL_LIMIT, Replay, Round, ToDispatcher, ToManager, ToStore};
+use crate::sink::{Batch, Fences, Lease, Sink};
 
 /// Blocks that wait for the sink are joined into batches up to this size.
 const BATCH_BYTES: usize = 1 << 20;
 
+/// What the Dispatchers of one manager have in common.
+pub(super) struct Post {
+    pub run: u64,
+    pub store: Address<ToStore>,
+    pub manager: Address<ToManager>,
+    pub sink: Arc<dyn Sink>,
+    pub fences: Arc<Fences>,
+}
+
 pub(super) struct Dispatcher {
-    env: Env,
-    store: Address<ToStore>,
-    manager: Address<ToManager>,
-    share: ShareId,
+    post: Arc<Post>,
     lease: Arc<Lease>,
-    sink: Arc<dyn Sink>,
+    fence: Arc<Fence>,
     round: Option<Delivery>,
     /// The call into the sink, or the pause before a replay.
     busy: Option<Task>,
@@ -53,7 +59,7 @@ impl Drop for Delivery {
 
 impl Delivery {
     /// The next batch, and its operation if it stands alone.
-    fn next_batch(&mut self, lease: &Arc<Lease>) -> Option<(Batch, Option<Op>)> {
+    fn next_batch(&mut self, lease: &Arc<Lease>, fence: &Arc<Fence>) -> Option<(Batch, Option<Op>)> {
         let lone = self.waiting.front()?.0.lone_op();
         if self.prefix.is_broken() || (self.barrier || lone.is_some()) && !self.prefix.is_settled() {
             return None;
@@ -69,36 +75,20 @@ impl Delivery {
             permit.absorb(its_permit);
             blocks.push(block);
         }
-        Some((Batch::new(lease.clone(), blocks, permit, self.prefix.issue(end)), lone))
+        Some((Batch::new(lease.clone(), fence.clone(), blocks, permit, self.prefix.issue(end)), lone))
     }
 }
 
 impl Dispatcher {
-    pub fn new(
-        env: &Env,
-        node: NodeId,
-        share: ShareId,
-        manager: Address<ToManager>,
-        lease: Arc<Lease>,
-        sink: Arc<dyn Sink>,
-    ) -> Self {
-        Self {
-            env: env.clone(),
-            store: node.store(),
-            manager,
-            share,
-            lease,
-            sink,
-            round: None,
-            busy: None,
-            backoff: None,
-        }
+    pub fn new(post: Arc<Post>, lease: Arc<Lease>) -> Self {
+        Self { post, lease, fence: Arc::default(), round: None, busy: None, backoff: None }
     }
 
     fn open_round(&mut self, replay: Replay, cx: &Cx<'_, Self>) {
-        let round = Round { share: self.share, span: self.lease.span.id, number: self.env.next_id() };
-        cx.send(&self.store, ToStore::Open { round, dispatcher: cx.address().clone(), replay });
-        let (env, me, store) = (self.env.clone(), cx.address().clone(), self.store.clone());
+        let round =
+            Round { run: self.post.run, span: self.lease.span.id, epoch: self.lease.epoch, number: cx.env().next_id() };
+        cx.send(&self.post.store, ToStore::Open { round, dispatcher: cx.address().clone(), replay });
+        let (env, me, store) = (cx.env().clone(), cx.address().clone(), self.post.store.clone());
         self.round = Some(Delivery {
             round,
             prefix: Rc::new(AckedPrefix::new()),
@@ -115,7 +105,7 @@ impl Dispatcher {
         let Some(delivery) = self.round.as_mut().filter(|_| self.busy.is_none()) else { return };
         if delivery.ended {
             self.round = None;
-            let pause = self.backoff.as_mut().map_or(Duration::ZERO, |backoff| backoff.next(&mut self.env.random()));
+            let pause = self.backoff.as_mut().map_or(Duration::ZERO, |backoff| backoff.next(&mut cx.env().random()));
             self.backoff.get_or_insert_default();
             self.busy = Some(cx.spawn(tokio::time::sleep(pause), |this, (), cx| {
                 this.busy = None;
@@ -123,9 +113,11 @@ impl Dispatcher {
             }));
             return;
         }
-        let Some((batch, lone)) = delivery.next_batch(&self.lease) else { return };
-        let sink = self.sink.clone();
+        let Some((batch, lone)) = delivery.next_batch(&self.lease, &self.fence) else { return };
+        let sink = self.post.sink.clone();
+        let (fence, epoch) = (self.fence.clone(), self.lease.epoch);
         let write = contain("sink", async move {
+            fence.admit(epoch, || ()).ok_or_else(fenced)?;
             match lone {
                 Some(Op::Ddl) => sink.apply_schema_change(batch).await,
                 Some(Op::Reset) => sink.reset_table(batch).await,
@@ -154,7 +146,7 @@ impl Dispatcher {
         (delivery.watching, delivery.ended) = (None, outcome.ended);
         if let Some(through) = outcome.acked {
             self.backoff = None;
-            cx.send(&self.store, ToStore::Ack { round: delivery.round, through });
+            cx.send(&self.post.store, ToStore::Ack { round: delivery.round, through });
         }
         if let Some(error) = outcome.error {
             return self.fault(error, cx);
@@ -170,10 +162,10 @@ impl Dispatcher {
         if let Some(delivery) = self.round.take()
             && let Some(through) = delivery.prefix.take_acked()
         {
-            cx.send(&self.store, ToStore::Ack { round: delivery.round, through });
+            cx.send(&self.post.store, ToStore::Ack { round: delivery.round, through });
         }
         self.busy = None;
-        cx.send(&self.manager, ToManager::Fault { span: self.lease.span.id, error });
+        cx.send(&self.post.manager, ToManager::Fault { span: self.lease.span.id, epoch: self.lease.epoch, error });
     }
 }
 
@@ -181,12 +173,18 @@ impl Role for Dispatcher {
     type Mail = ToDispatcher;
 
     fn start(&mut self, cx: &mut Cx<'_, Self>) {
-        let (sink, lease) = (self.sink.clone(), self.lease.clone());
-        let open = within(CALL_LIMIT, "sink", async move { sink.open(&lease).await });
+        let (post, lease) = (self.post.clone(), self.lease.clone());
+        let open = within(CALL_LIMIT, "sink", async move {
+            let fence = post.fences.raise(&lease.span, lease.epoch).ok_or_else(fenced)?;
+            Ok((fence, post.sink.open(&lease).await?))
+        });
         self.busy = Some(cx.spawn(open, |this, opened, cx| {
             this.busy = None;
             match opened {
-                Ok(held) => this.open_round(Replay::Transactions { held }, cx),
+                Ok((fence, held)) => {
+                    this.fence = fence;
+                    this.open_round(Replay::Transactions { held }, cx);
+                }
                 Err(error) => this.fault(error, cx),
             }
         }));
@@ -198,4 +196,8 @@ impl Role for Dispatcher {
             self.advance(cx);
         }
     }
+}
+
+fn fenced() -> Error {
+    Error::new(ErrorKind::Interrupted, "another node has taken a span over", "none is needed")
 }

@@ -10,7 +10,7 @@ use super::tail::Tail;
 use crate::actor::{Address, Backoff, Time};
 use crate::change::{Block, TableId, Version, Watermark};
 use crate::error::{Class, Error, Result};
-use crate::protocol::{Count, LEASE_TICKS, Link, RunId, ShareId, ToReader, ToStore};
+use crate::protocol::{Count, LEASE_TICKS, Link, Standing, ToReader, ToStore};
 use crate::source::Event;
 
 /// Each costs the source a connection and a decoding of its log. Subscribers beyond them share one, or wait.
@@ -43,7 +43,6 @@ struct Stream {
 struct Subscriber {
     link: Link,
     store: Address<ToStore>,
-    run: RunId,
     tables: HashSet<TableId>,
     seat: Option<StreamId>,
     /// It needs nothing at or below these.
@@ -52,6 +51,7 @@ struct Subscriber {
     /// Its store has been sent all up to here, and waits for the end of a transaction if `open`.
     told: Version,
     open: bool,
+    told_live: Option<bool>,
     count: Count,
     bytes: u64,
     limit: u64,
@@ -75,11 +75,16 @@ impl Subscriber {
         }
     }
 
-    fn send_standing(&self, streams: &BTreeMap<StreamId, Stream>, out: &mut Vec<Effect>) {
+    fn send_standing(&mut self, streams: &BTreeMap<StreamId, Stream>, out: &mut Vec<Effect>) {
         let trouble = || streams.get(&self.seat?)?.fault.as_ref().map(|(error, _)| error.clone());
-        let (catching_up, fault) = (self.seat != Some(StreamId::Live), self.refusal.clone().or_else(trouble));
-        let mail = ToStore::Standing { link: self.link, count: self.count, catching_up, fault };
-        out.push(Effect::Send(self.store.clone(), mail));
+        let head = streams.get(&StreamId::Live).map(|live| live.tail.watermark().clone()).unwrap_or_default();
+        let standing = Standing { live: self.is_live(), head, fault: self.refusal.clone().or_else(trouble) };
+        self.told_live = standing.live;
+        out.push(Effect::Send(self.store.clone(), ToStore::Standing { link: self.link, count: self.count, standing }));
+    }
+
+    fn is_live(&self) -> Option<bool> {
+        self.seat.map(|seat| seat == StreamId::Live)
     }
 
     fn refuse(&mut self, error: Error, out: &mut Vec<Effect>) {
@@ -122,7 +127,7 @@ impl Subscriber {
 pub(super) struct Fanout {
     tail_bytes: usize,
     streams: BTreeMap<StreamId, Stream>,
-    subscribers: BTreeMap<ShareId, Subscriber>,
+    subscribers: BTreeMap<u64, Subscriber>,
     catch_ups_opened: u64,
     random: fastrand::Rng,
 }
@@ -134,18 +139,18 @@ impl Fanout {
 
     pub fn handle(&mut self, mail: ToReader, now: Time, out: &mut Vec<Effect>) {
         match mail {
-            ToReader::Subscribe { link, run, tables, cursor, resume, limit } => {
-                if self.subscribers.get(&link.share).is_some_and(|known| known.link.attempt >= link.attempt) {
+            ToReader::Subscribe { link, tables, cursor, resume, limit } => {
+                if self.subscribers.get(&link.intake).is_some_and(|known| known.link.attempt >= link.attempt) {
                     return;
                 }
                 let subscriber = Subscriber {
                     link,
                     store: link.node.store(),
-                    run,
                     tables: tables.iter().copied().collect(),
                     seat: None,
                     cursor,
                     told: cursor,
+                    told_live: None,
                     open: cursor > resume.end(),
                     watermark: resume,
                     count: Count { serving: self.random.u64(..), blocks: 0 },
@@ -156,10 +161,10 @@ impl Fanout {
                     silent_ticks: 0,
                     blocking_ticks: 0,
                 };
-                self.subscribers.insert(link.share, subscriber);
+                self.subscribers.insert(link.intake, subscriber);
             }
             ToReader::Credit { link, limit, detached, probe } => {
-                let Some(subscriber) = self.subscribers.get_mut(&link.share).filter(|known| known.link == link) else {
+                let Some(subscriber) = self.subscribers.get_mut(&link.intake).filter(|known| known.link == link) else {
                     return out.push(Effect::Send(link.node.store(), ToStore::Lost { link }));
                 };
                 (subscriber.limit, subscriber.detached) = (subscriber.limit.max(limit), detached);
@@ -168,8 +173,13 @@ impl Fanout {
                     subscriber.send_standing(&self.streams, out);
                 }
             }
+            ToReader::Narrow { link, tables } => {
+                if let Some(subscriber) = self.subscribers.get_mut(&link.intake).filter(|known| known.link == link) {
+                    subscriber.tables.retain(|table| tables.binary_search(table).is_ok());
+                }
+            }
             ToReader::Unsubscribe { link } => {
-                self.subscribers.retain(|share, known| *share != link.share || known.link.attempt > link.attempt);
+                self.subscribers.retain(|intake, known| *intake != link.intake || known.link.attempt > link.attempt);
             }
         }
         self.settle(now, out);
@@ -232,13 +242,16 @@ impl Fanout {
     fn settle(&mut self, now: Time, out: &mut Vec<Effect>) {
         let mut strays: Vec<_> = (self.subscribers.iter())
             .filter(|(_, subscriber)| subscriber.seat != Some(StreamId::Live) && subscriber.refusal.is_none())
-            .map(|(share, subscriber)| (subscriber.cursor, *share))
+            .map(|(intake, subscriber)| (subscriber.cursor, *intake))
             .collect();
         // The oldest first, so that a stream opened for it covers the others.
         strays.sort_unstable();
-        strays.into_iter().for_each(|(_, share)| self.seat(share, out));
+        strays.into_iter().for_each(|(_, intake)| self.seat(intake, out));
 
         for subscriber in self.subscribers.values_mut() {
+            if subscriber.told_live != subscriber.is_live() {
+                subscriber.send_standing(&self.streams, out);
+            }
             if let Some(stream) = subscriber.seat.and_then(|id| self.streams.get(&id)) {
                 subscriber.serve(&stream.tail, out);
             }
@@ -276,7 +289,7 @@ impl Fanout {
         stream.tail.trim(seated().map(|subscriber| subscriber.cursor).min().unwrap_or_default());
         let tail = &stream.tail;
         let starves = |slow: &Subscriber, other: &Subscriber| {
-            let rivals = other.run != slow.run;
+            let rivals = other.link.run != slow.link.run;
             other.cursor >= tail.end()
                 && if slow.detached {
                     rivals || id == StreamId::Live
@@ -285,13 +298,13 @@ impl Fanout {
                 }
         };
         let blockers = seated().filter(|slow| slow.blocks(tail) && seated().any(|other| starves(slow, other)));
-        for share in blockers.map(|slow| slow.link.share).collect::<Vec<_>>() {
-            self.subscribers.entry(share).and_modify(|slow| slow.seat = None);
+        for intake in blockers.map(|slow| slow.link.intake).collect::<Vec<_>>() {
+            self.subscribers.entry(intake).and_modify(|slow| slow.seat = None);
         }
     }
 
-    fn seat(&mut self, share: ShareId, out: &mut Vec<Effect>) {
-        let Some(subscriber) = self.subscribers.get(&share) else { return };
+    fn seat(&mut self, intake: u64, out: &mut Vec<Effect>) {
+        let Some(subscriber) = self.subscribers.get(&intake) else { return };
         // Without credit it would only hold up the stream that it is put on.
         if subscriber.bytes >= subscriber.limit {
             return;
@@ -301,7 +314,7 @@ impl Fanout {
         let near = |(id, stream): &(&StreamId, &Stream)| {
             **id == StreamId::Live
                 || subscriber.cursor <= stream.tail.end()
-                || self.seated(**id).any(|other| other.run == subscriber.run)
+                || self.seated(**id).any(|other| other.link.run == subscriber.link.run)
         };
         let (near, far) = (covering().filter(near).max_by_key(newest), covering().max_by_key(newest));
         let (near, far, from) = (near.map(|(id, _)| *id), far.map(|(id, _)| *id), subscriber.watermark.clone());
@@ -312,7 +325,7 @@ impl Fanout {
             (None, Some(_)) => near,
             (None, None) => self.free_catch_up(out).map(|id| self.open(id, from)).or(far),
         };
-        self.subscribers.entry(share).and_modify(|subscriber| subscriber.seat = seat);
+        self.subscribers.entry(intake).and_modify(|subscriber| subscriber.seat = seat);
     }
 
     /// The id for a new catch-up stream, if there may be one. One whose subscribers have no room gives way.

@@ -1,32 +1,39 @@
-//! The DispatcherManager: one changefeed's sink and Dispatchers on one node, for one epoch.
+//! The DispatcherManager: one changefeed's sink and Dispatchers on one node.
 //!
 //! It folds their progress into one heartbeat. At a fault it stops them all and says so, and the Maintainer decides
-//! what follows. It keeps holding the share in the store, so that a successor reads nothing from the source again.
+//! what follows. It keeps holding the spans in the store, so that a new sink reads nothing from the source again.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use actix::Arbiter;
 use parking_lot::Mutex;
 
-use super::dispatcher::Dispatcher;
+use super::dispatcher::{Dispatcher, Post};
 use crate::actor::{Child, Cx, Role, Task, within};
+use crate::change::{Epoch, SpanId, Watermark};
 use crate::error::Error;
 use crate::protocol::{
-    CALL_LIMIT, Heartbeat, NodeId, Progress, REPEAT_TICKS, Share, Stage, TICK, ToMaintainer, ToManager, ToStore,
+    Assignment, CALL_LIMIT, Heartbeat, Mode, NodeId, Progress, REPEAT_TICKS, Stage, TICK, ToMaintainer, ToManager,
+    ToStore,
 };
 use crate::sink::{Lease, Sink, Sinks};
 
+/// What the Agent keeps for a manager, and from which a restart begins.
+pub(super) struct Held {
+    pub assignment: Assignment,
+    /// The last checkpoint, with its version. The source may have released all before it by the time the store has
+    /// to subscribe again.
+    pub reached: Option<(Epoch, Watermark)>,
+}
+
 pub(super) struct Manager {
     node: NodeId,
-    share: Share,
-    /// The agent's copy, from which a restart begins. The `start` of both follows the checkpoint: the source
-    /// may have released all before it by the time the store has to make the subscription again.
-    assigned: Arc<Mutex<Share>>,
+    held: Arc<Mutex<Held>>,
+    assignment: Assignment,
     sinks: Arc<Sinks>,
     phase: Phase,
-    /// The store's subscription, once it has one.
-    subscription: Option<u64>,
     draining: bool,
     sent: Heartbeat,
     quiet_ticks: u32,
@@ -34,8 +41,15 @@ pub(super) struct Manager {
 
 enum Phase {
     Connecting { _task: Option<Task> },
-    Writing { dispatchers: Vec<Child<Dispatcher>>, sink: Connected },
+    Writing(Writers),
     Faulted(Error),
+}
+
+struct Writers {
+    dispatchers: BTreeMap<SpanId, (Epoch, Child<Dispatcher>)>,
+    sink: Connected,
+    /// The store's subscription and the version that the Dispatchers were made for.
+    made_for: Option<(u64, Epoch)>,
 }
 
 /// Closes the sink however its manager ends.
@@ -55,53 +69,86 @@ impl Drop for Connected {
 }
 
 impl Manager {
-    pub fn new(node: NodeId, assigned: Arc<Mutex<Share>>, sinks: Arc<Sinks>) -> Self {
-        let share = assigned.lock().clone();
-        let (phase, sent) = (Phase::Connecting { _task: None }, Heartbeat::default());
-        Self { node, share, assigned, sinks, phase, subscription: None, draining: false, sent, quiet_ticks: 0 }
+    pub fn new(node: NodeId, held: Arc<Mutex<Held>>, sinks: Arc<Sinks>) -> Self {
+        let (assignment, phase) = (held.lock().assignment.clone(), Phase::Connecting { _task: None });
+        Self { node, held, assignment, sinks, phase, draining: false, sent: Heartbeat::default(), quiet_ticks: 0 }
     }
 
     fn hold(&self, cx: &Cx<'_, Self>) {
-        cx.send(&self.node.store(), ToStore::Hold { share: self.share.clone(), draining: self.draining });
+        let (assignment, reached) = (self.assignment.clone(), self.held.lock().reached.clone());
+        let sink_failing = matches!(self.phase, Phase::Faulted(_));
+        cx.send(&self.node.store(), ToStore::Hold { assignment, reached, draining: self.draining, sink_failing });
     }
 
-    fn fault(&mut self, error: Error, cx: &Cx<'_, Self>) {
-        if !matches!(self.phase, Phase::Faulted(_)) {
-            self.phase = Phase::Faulted(error);
-            self.hold(cx);
+    fn connect(&mut self, cx: &mut Cx<'_, Self>) {
+        let (sinks, plan) = (self.sinks.clone(), self.assignment.plan.clone());
+        let connect = within(CALL_LIMIT, "sink", async move {
+            let sink = Connected(sinks.make(&plan.sink)?);
+            sink.0.connect().await.map(|()| sink)
+        });
+        let task = cx.spawn(connect, |this, connected, cx| {
+            let writing = |sink| Phase::Writing(Writers { dispatchers: BTreeMap::new(), sink, made_for: None });
+            this.phase = connected.map_or_else(Phase::Faulted, writing);
+            this.hold(cx);
+        });
+        self.phase = Phase::Connecting { _task: Some(task) };
+    }
+
+    /// Runs one Dispatcher for each span that is to be written, now that the store has the assignment too.
+    fn staff(&mut self, subscription: u64, cx: &Cx<'_, Self>) {
+        let Phase::Writing(writers) = &mut self.phase else { return };
+        let Assignment { plan, version, duties, .. } = &self.assignment;
+        let made_for = writers.made_for.replace((subscription, *version));
+        if made_for == writers.made_for {
+            return;
+        }
+        let mut old = std::mem::take(&mut writers.dispatchers);
+        old.retain(|_, _| made_for.is_some_and(|(known, _)| known == subscription));
+        let (store, manager, fences) = (self.node.store(), cx.address().clone(), self.sinks.fences(&plan.sink));
+        let post = Arc::new(Post { run: plan.run.number, store, manager, sink: writers.sink.0.clone(), fences });
+        for duty in duties.iter().filter(|duty| duty.mode != Mode::Standby) {
+            let running = old.remove(&duty.span.id).filter(|(epoch, _)| *epoch == duty.epoch);
+            let start = || {
+                let (post, lease) = (post.clone(), Arc::new(Lease { span: duty.span.clone(), epoch: duty.epoch }));
+                let dispatcher = move |_: &_| Dispatcher::new(post.clone(), lease.clone());
+                (
+                    duty.epoch,
+                    Child::spawn(
+                        cx.env(),
+                        &Arbiter::current(),
+                        self.node.dispatcher(&plan.run, duty.span.id),
+                        dispatcher,
+                    ),
+                )
+            };
+            let dispatcher = running.or_else(|| (duty.mode == Mode::Active).then(start));
+            writers.dispatchers.extend(dispatcher.map(|dispatcher| (duty.span.id, dispatcher)));
         }
     }
 
     fn progress(&mut self, Progress { subscription, mut heartbeat }: Progress, cx: &Cx<'_, Self>) {
-        let renewed = self.subscription.replace(subscription) != Some(subscription);
-        match &mut self.phase {
-            Phase::Writing { dispatchers, sink } if renewed || dispatchers.is_empty() => {
-                dispatchers.clear();
-                for span in self.share.spans.iter() {
-                    let (node, share, sink) = (self.node, self.share.clone(), sink.0.clone());
-                    let address = node.dispatcher(&share.plan.run, span.id);
-                    let lease = Arc::new(Lease { span: span.clone(), epoch: share.epoch });
-                    let manager = cx.address().clone();
-                    let dispatcher = move |env: &_| {
-                        Dispatcher::new(env, node, share.id, manager.clone(), lease.clone(), sink.clone())
-                    };
-                    dispatchers.push(Child::spawn(cx.env(), &Arbiter::current(), address, dispatcher));
-                }
-            }
-            Phase::Writing { .. } => {}
-            Phase::Connecting { .. } => heartbeat.waiting = Some((Stage::Sink, None)),
-            Phase::Faulted(error) => {
-                heartbeat.waiting =
-                    heartbeat.waiting.filter(|(stage, _)| *stage == Stage::Sink).or(Some((Stage::Sink, None)));
-                (heartbeat.sink_fault, heartbeat.drained) = (Some(error.clone()), self.draining);
-            }
+        if let Some(checkpoint) = &heartbeat.checkpoint {
+            self.held.lock().reached = Some((heartbeat.version, checkpoint.clone()));
         }
-        self.share.start.advance(&heartbeat.checkpoint);
-        self.assigned.lock().start.advance(&heartbeat.checkpoint);
-        if heartbeat != self.sent || self.quiet_ticks >= REPEAT_TICKS {
+        // The sink's state below must belong to the heartbeat's version.
+        if heartbeat.version != self.assignment.version {
+            return;
+        }
+        self.staff(subscription, cx);
+        heartbeat.connected = matches!(self.phase, Phase::Writing(_));
+        if !heartbeat.connected {
+            heartbeat.waiting =
+                heartbeat.waiting.filter(|(stage, _)| *stage == Stage::Sink).or(Some((Stage::Sink, None)));
+        }
+        if let Phase::Faulted(error) = &self.phase {
+            (heartbeat.sink_fault, heartbeat.drained) = (Some(error.clone()), self.draining);
+        }
+        if heartbeat != self.sent
+            || self.quiet_ticks >= REPEAT_TICKS
+            || !heartbeat.transit.is_empty() && self.quiet_ticks > 0
+        {
             (self.sent, self.quiet_ticks) = (heartbeat.clone(), 0);
-            let (node, epoch) = (self.node, self.share.epoch);
-            cx.send(&self.share.plan.run.maintainer(), ToMaintainer::Heartbeat { node, epoch, heartbeat });
+            cx.send(&self.assignment.plan.run.maintainer(), ToMaintainer::Heartbeat { node: self.node, heartbeat });
         }
     }
 }
@@ -112,34 +159,32 @@ impl Role for Manager {
     const TICK: Option<Duration> = Some(TICK);
 
     fn start(&mut self, cx: &mut Cx<'_, Self>) {
-        let (sinks, plan) = (self.sinks.clone(), self.share.plan.clone());
-        let connect = within(CALL_LIMIT, "sink", async move {
-            let sink = Connected(sinks.make(&plan.sink)?);
-            sink.0.connect().await.map(|()| sink)
-        });
-        let task = cx.spawn(connect, |this, connected, cx| match connected {
-            Ok(sink) => {
-                this.phase = Phase::Writing { dispatchers: Vec::new(), sink };
-                this.hold(cx);
-            }
-            Err(error) => this.fault(error, cx),
-        });
-        self.phase = Phase::Connecting { _task: Some(task) };
+        self.connect(cx);
         self.hold(cx);
     }
 
     fn handle(&mut self, mail: ToManager, cx: &mut Cx<'_, Self>) {
         match mail {
-            ToManager::Progress(progress) => self.progress(progress, cx),
-            ToManager::Fault { span, error } => {
+            ToManager::Progress(progress) => return self.progress(progress, cx),
+            ToManager::Reassigned => {
+                let assignment = self.held.lock().assignment.clone();
+                if std::mem::replace(&mut self.assignment, assignment).sink != self.assignment.sink {
+                    self.connect(cx);
+                }
+                // It is repeated because its answer was lost.
+                self.quiet_ticks = REPEAT_TICKS;
+            }
+            ToManager::Fault { span, epoch, error } => {
                 tracing::debug!(%span, %error, "the sink failed");
-                self.fault(error, cx);
+                let is_current =
+                    |writers: &Writers| writers.dispatchers.get(&span).is_some_and(|(current, _)| *current == epoch);
+                if matches!(&self.phase, Phase::Writing(writers) if is_current(writers)) {
+                    self.phase = Phase::Faulted(error);
+                }
             }
-            ToManager::Drain => {
-                self.draining = true;
-                self.hold(cx);
-            }
+            ToManager::Drain => self.draining = true,
         }
+        self.hold(cx);
     }
 
     fn tick(&mut self, cx: &mut Cx<'_, Self>) {

@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{NodeId, Plan, RunId, Share};
+use super::{Assignment, MoveId, MoveRequest, NodeId, Order, Plan, RunId};
 use crate::actor::Mail;
-use crate::change::{Epoch, Span, SpanId, TableName, Watermark};
+use crate::change::{Epoch, Position, Span, SpanId, TableName, Watermark};
 use crate::error::Error;
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -61,6 +61,8 @@ pub enum Stage {
     Source,
     /// They are behind the live stream, and are read from the source's history.
     CatchUp,
+    /// A span is between two writers, or waits to be merged.
+    Move,
     /// The sink has not acknowledged them.
     Sink,
 }
@@ -73,17 +75,24 @@ pub(crate) enum ToMaintainer {
         request: u64,
         nodes: Vec<NodeId>,
     },
-    /// A node's answer to a probe or a revocation.
+    /// A node's answer to a survey or a revocation.
     Holding {
         node: NodeId,
         floor: Epoch,
-        share: Option<Share>,
+        assignment: Option<Assignment>,
     },
     Heartbeat {
         node: NodeId,
-        epoch: Epoch,
         heartbeat: Heartbeat,
     },
+    Move(MoveRequest),
+    Order {
+        id: MoveId,
+        order: Order,
+    },
+    Cancel(MoveId),
+    /// From the Scheduler, for as long as a draining node has spans of the changefeed: move them away.
+    Evacuate(NodeId),
     /// Let what is in flight land, then take all spans back.
     Stop,
 }
@@ -100,57 +109,50 @@ pub(crate) struct Charter {
     pub epochs: Range<u64>,
 }
 
-/// One node's share of a changefeed.
+/// How one node is doing with its assignment.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Heartbeat {
-    pub checkpoint: Watermark,
+    /// The assignment that it had applied when this was computed. It speaks for no later one.
+    pub version: Epoch,
+    /// The lowest checkpoint of its spans, if any is more than a standby.
+    pub checkpoint: Option<Watermark>,
     pub delivered: u64,
     pub waiting: Option<(Stage, Option<SpanId>)>,
+    /// The spans that are not simply being written.
+    pub transit: Vec<(SpanId, Transit)>,
     pub source_fault: Option<Error>,
-    /// The node has stopped writing, and waits for a new epoch.
+    pub connected: bool,
+    /// The node has stopped writing, and waits to be told to build a new sink.
     pub sink_fault: Option<Error>,
     pub drained: bool,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Transit {
+    /// A standby has all changes up to `resolved`. It is `live` if it keeps up with the live stream.
+    Standby { resolved: Position, live: bool },
+    /// A standby cannot get its changes.
+    Starved(Error),
+    /// A standby was activated, and the sink has not opened it yet.
+    Opening,
+    /// It has stopped, with all up to here acknowledged and nothing in flight.
+    Stopped(Watermark),
+    /// A part of a split table has met a change that only the whole table can deliver, for this reason.
+    Blocked(String),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum ToNode {
-    /// Asks what the node holds of a run, and renews its lease on that. From now on the node refuses
-    /// assignments of this changefeed below `floor`.
-    Probe {
-        run: RunId,
-        floor: Epoch,
-    },
-    Assign(Share),
+    /// Asks which spans of a run the node writes. From now on it refuses assignments of this changefeed below `floor`.
+    Survey { run: RunId, floor: Epoch },
+    /// Renews the node's lease on its assignment.
+    Renew { run: RunId },
+    /// Replaces the node's assignment, if it is newer. One without duties ends it.
+    Assign(Assignment),
     /// Takes back whatever the node holds of the changefeed below `floor`.
-    Revoke {
-        run: RunId,
-        floor: Epoch,
-    },
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-pub(crate) enum ToScheduler {
-    Load(NodeStatus),
-    Place { run: RunId, request: u64, spans: usize },
-}
-
-/// A node's load, over all changefeeds.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct NodeStatus {
-    /// The node.
-    pub id: NodeId,
-    /// The spans that it writes.
-    pub spans: usize,
-    /// The bytes of changes that its store has in memory.
-    pub memory_bytes: usize,
-    /// The bytes of its store's segment files.
-    pub disk_bytes: usize,
-    /// The changefeeds that get no more changes until they have worked off what the store has for them.
-    pub detached: Vec<String>,
+    Revoke { run: RunId, floor: Epoch },
 }
 
 impl Mail for ToCoordinator {}
 impl Mail for ToMaintainer {}
 impl Mail for ToNode {}
-impl Mail for ToScheduler {}

@@ -4,16 +4,19 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Heartbeat, NodeId, RunId, Share, ShareId};
+use super::{Assignment, Heartbeat, NodeId};
 use crate::actor::{Address, Mail, Permit};
-use crate::change::{Block, SpanId, TableId, Version, Watermark};
+use crate::change::{Block, Epoch, SpanId, TableId, Version, Watermark};
 use crate::error::Error;
 
-/// One attempt to feed a share from its Reader. After any gap the store makes a new one, with a higher number.
+/// One attempt to feed some of a run's spans on one node. After any gap the store makes a new one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Link {
     pub node: NodeId,
-    pub share: ShareId,
+    /// The run's number.
+    pub run: u64,
+    /// No two intakes have the same, on any node.
+    pub intake: u64,
     pub attempt: u64,
 }
 
@@ -32,11 +35,15 @@ pub(crate) enum ToReader {
     /// Asks for the changes above `cursor`. `resume` is the last watermark at or below it.
     Subscribe {
         link: Link,
-        run: RunId,
         tables: Arc<[TableId]>,
         cursor: Version,
         resume: Watermark,
         limit: u64,
+    },
+    /// Of the link's tables, only these are still wanted. They are in order.
+    Narrow {
+        link: Link,
+        tables: Arc<[TableId]>,
     },
     /// Blocks may be sent until `limit` bytes have been, in all. If `detached`, more credit is far off.
     /// With `probe` it also renews the link and asks for a `Standing`.
@@ -51,11 +58,23 @@ pub(crate) enum ToReader {
     },
 }
 
+/// How the Reader serves a link.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Standing {
+    /// From the live stream, from a catch-up stream, or from none.
+    pub live: Option<bool>,
+    /// Where the live stream is.
+    pub head: Watermark,
+    /// After one that halts, the Reader sends no more.
+    pub fault: Option<Error>,
+}
+
 /// One unbroken run of deliveries to a span's Dispatcher.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Round {
-    pub share: ShareId,
+    pub run: u64,
     pub span: SpanId,
+    pub epoch: Epoch,
     pub number: u64,
 }
 
@@ -75,25 +94,26 @@ pub(crate) enum ToStore {
         count: Count,
         block: Block,
     },
-    /// After a fault that halts, the Reader sends no more.
     Standing {
         link: Link,
         count: Count,
-        catching_up: bool,
-        fault: Option<Error>,
+        standing: Standing,
     },
     /// The Reader does not know the link.
     Lost {
         link: Link,
     },
-    /// Makes or renews a share's subscription, and asks for its `Progress`. While `draining`, only what completes a
-    /// transaction is handed out.
+    /// Makes, changes or renews a run's subscription, and asks for its `Progress`. `reached` is the last checkpoint
+    /// that the store gave, with its version, in case the store has lost it. While `draining`, only what completes
+    /// a transaction is handed out.
     Hold {
-        share: Share,
+        assignment: Assignment,
+        reached: Option<(Epoch, Watermark)>,
         draining: bool,
+        sink_failing: bool,
     },
     Release {
-        share: ShareId,
+        run: u64,
     },
     Open {
         round: Round,
@@ -111,16 +131,19 @@ pub(crate) enum ToStore {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Progress {
-    /// Changes when the store has lost the share and made it anew, which ends every round.
+    /// Changes when the store has lost the run and subscribed anew, which ends every round.
     pub subscription: u64,
     pub heartbeat: Heartbeat,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum ToManager {
+    /// From the Agent: it has a newer assignment.
+    Reassigned,
     Progress(Progress),
     Fault {
         span: SpanId,
+        epoch: Epoch,
         error: Error,
     },
     /// From the Maintainer: finish what is in flight, and start nothing new.

@@ -5,18 +5,26 @@
 
 mod control;
 mod data;
+mod load;
+mod moves;
 
 use std::fmt;
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub use control::{BlockedBy, NodeStatus, Stage};
-pub(crate) use control::{Charter, Heartbeat, Report, ToCoordinator, ToMaintainer, ToNode, ToScheduler};
-pub(crate) use data::{Count, Link, Progress, Replay, Round, ToDispatcher, ToManager, ToReader, ToStore};
+pub use control::{BlockedBy, Stage};
+pub(crate) use control::{Charter, Heartbeat, Report, ToCoordinator, ToMaintainer, ToNode, Transit};
+pub(crate) use data::{Count, Link, Progress, Replay, Round, Standing, ToDispatcher, ToManager, ToReader, ToStore};
+pub use load::{CatchUp, CatchUpStage, NodeStatus};
+pub(crate) use load::{Member, SpanTraffic, ToScheduler};
+pub(crate) use moves::{Action, Command, MoveRequest, Order, Purpose, ToMove, View};
+pub use moves::{Attempt, MoveId, MoveKind, MoveOutcome, MoveStatus, MoveStep};
 use serde::{Deserialize, Serialize};
 
 use crate::actor::Address;
-use crate::change::{Epoch, Position, Span, SpanId, Watermark};
+use crate::change::{Epoch, Position, Span, SpanId, Version, Watermark};
+use crate::config::Scheduling;
 use crate::sink::SinkContext;
 
 /// How often watermarks travel and deadlines are checked.
@@ -43,10 +51,11 @@ impl fmt::Display for NodeId {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) struct SourceId(pub u64);
 
-/// One run of a changefeed, from a start or resume to the next stop. Later runs have higher numbers.
+/// One run of a changefeed, from a start or resume to the next stop.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) struct RunId {
     pub changefeed: Arc<str>,
+    /// No two runs have the same, and later ones have higher numbers.
     pub number: u64,
 }
 
@@ -58,23 +67,52 @@ pub(crate) struct Plan {
     pub sink: SinkContext,
     pub memory_quota: usize,
     pub target: Option<Position>,
+    /// Whether it keeps order only for each key, so that its tables may be split.
+    pub may_split: bool,
+    pub scheduling: Scheduling,
 }
 
-/// The epoch under which a share was first granted. It stays when the share is granted again, and so does the
-/// share's data in the store.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(crate) struct ShareId(pub Epoch);
-
-/// The spans of one changefeed that one node writes.
+/// All that one node is to do for one run.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Share {
-    pub id: ShareId,
-    pub epoch: Epoch,
+pub(crate) struct Assignment {
     pub plan: Arc<Plan>,
-    /// In the order of their ids.
-    pub spans: Arc<[Arc<Span>]>,
-    /// Where to start, if the node's store does not have the share already.
+    /// From the same count as the epochs, and never below those of its duties.
+    pub version: Epoch,
+    /// When this changes, the node builds a new sink.
+    pub sink: Epoch,
+    pub duties: Arc<[Duty]>,
+}
+
+/// What a node is to do for one span.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Duty {
+    pub span: Arc<Span>,
+    pub mode: Mode,
+    /// The version at which the node began to keep the span. While it stays, nobody else has delivered anything below
+    /// what the node has, so the node goes on from there. When it changes, the node starts afresh.
+    pub tenure: Epoch,
+    /// Rises at each activation.
+    pub epoch: Epoch,
+    /// The span has been delivered up to here.
     pub start: Watermark,
+    /// After a merge, how much further each part has been delivered.
+    pub delivered: Vec<(RangeInclusive<u32>, Version)>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Mode {
+    /// Keep the span's changes, and write nothing. It holds no checkpoint.
+    Standby,
+    Active,
+    /// Write to the end of the transaction, then stop and say where. It never goes on by itself.
+    Stopping,
+}
+
+impl Duty {
+    /// Whether a checkpoint that was computed under this version of the assignment speaks for the span.
+    pub fn counts_in(&self, version: Epoch) -> bool {
+        self.mode != Mode::Standby && self.epoch <= version
+    }
 }
 
 pub(crate) fn coordinator() -> Address<ToCoordinator> {
@@ -97,6 +135,12 @@ impl RunId {
     }
 }
 
+impl MoveId {
+    pub(crate) fn actor(self) -> Address<ToMove> {
+        Address::new(format!("move/{self}"))
+    }
+}
+
 impl NodeId {
     pub(crate) fn agent(self) -> Address<ToNode> {
         Address::new(format!("node/{self}"))
@@ -106,8 +150,8 @@ impl NodeId {
         Address::new(format!("store/{self}"))
     }
 
-    pub(crate) fn manager(self, run: &RunId, epoch: Epoch) -> Address<ToManager> {
-        Address::new(format!("manager/{self}/{}/{:x}", run.changefeed, epoch.0))
+    pub(crate) fn manager(self, run: &RunId) -> Address<ToManager> {
+        Address::new(format!("manager/{self}/{}/{}", run.changefeed, run.number))
     }
 
     pub(crate) fn dispatcher(self, run: &RunId, span: SpanId) -> Address<ToDispatcher> {

@@ -3,13 +3,16 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
+use super::hooks::Hooks;
 use super::{Runtime, threads};
+use crate::control::MAX_NODES;
 use crate::error::{Error, Result};
+use crate::protocol::TICK;
 use crate::sink::{self, SinkFactory};
 use crate::source::SourceFactory;
 
-const MAX_NODES: u32 = 256;
 const MIN_MEMORY_BUDGET: usize = 64 << 10;
 
 #[derive(Clone, Debug)]
@@ -26,6 +29,8 @@ pub struct Builder {
     pub(super) nodes: u32,
     pub(super) memory_budget: usize,
     pub(super) disk_cap: usize,
+    pub(super) sample_interval: Duration,
+    pub(crate) hooks: Hooks,
     pub(super) resume_stored: bool,
     pub(super) sources: BTreeMap<String, Arc<dyn SourceFactory>>,
     pub(super) sinks: BTreeMap<String, Arc<dyn SinkFactory>>,
@@ -38,6 +43,8 @@ impl Default for Builder {
             nodes: 2,
             memory_budget: 16 << 20,
             disk_cap: 2 << 30,
+            sample_interval: Duration::from_secs(5),
+            hooks: Hooks::default(),
             resume_stored: true,
             sources: BTreeMap::new(),
             sinks: BTreeMap::new(),
@@ -78,6 +85,11 @@ impl Builder {
         Self { disk_cap: bytes, ..self }
     }
 
+    /// How often each span's traffic is sampled for balancing. The default is 5 seconds.
+    pub fn sample_interval(self, interval: Duration) -> Self {
+        Self { sample_interval: interval, ..self }
+    }
+
     /// Whether stored changefeeds that have a sink start by themselves, which is the default. If not, each waits
     /// for `create` or `resume`.
     pub fn resume_stored(self, resume: bool) -> Self {
@@ -112,6 +124,10 @@ impl Builder {
                 format!("a process cannot have {} nodes", self.nodes),
                 format!("give 1 to {MAX_NODES}"),
             ));
+        }
+        if self.sample_interval < TICK {
+            let cause = format!("a sample interval of {:?} is too short", self.sample_interval);
+            return Err(Error::config(cause, format!("give at least {TICK:?}")));
         }
         if self.memory_budget < MIN_MEMORY_BUDGET {
             let cause = format!("a memory budget of {} bytes is too small", self.memory_budget);

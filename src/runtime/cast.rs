@@ -12,26 +12,42 @@ use crate::error::Result;
 use crate::node::{Agent, EventStore};
 use crate::protocol::{self, NodeId};
 use crate::sink::Sinks;
-use crate::store::{Disk, Medium};
+use crate::store::{Disk, Medium, StoreSettings};
 
 /// All that the actors get from outside. The control plane runs on the current thread.
-pub(crate) struct Stage<'a> {
+pub(crate) struct Stage {
     pub env: Env,
     pub id: String,
     pub durable: bool,
     pub metadata: Arc<dyn Metadata>,
-    pub medium: &'a dyn Fn(NodeId) -> Medium,
-    /// Gives the thread for a node, or for the Readers.
-    pub thread: &'a mut dyn FnMut() -> ArbiterHandle,
+    pub medium: Box<dyn Fn(NodeId) -> Medium + Send + Sync>,
+    /// Gives the thread for a node, or for the Readers. It is called on the control plane's.
+    pub thread: Box<dyn Fn() -> Thread + Send + Sync>,
     /// Gives the executor for the named disk work.
-    pub io: &'a dyn Fn(String) -> Result<Blocking>,
+    pub io: fn(String) -> Result<Blocking>,
+}
+
+/// A thread for actors.
+pub(crate) struct Thread {
+    pub handle: ArbiterHandle,
+    /// Whether it is theirs alone, and ends when this is dropped.
+    pub own: bool,
+}
+
+impl Drop for Thread {
+    fn drop(&mut self) {
+        if self.own {
+            self.handle.stop();
+        }
+    }
 }
 
 /// The top-level actors, which are the parents of all others.
 pub(crate) struct Cast {
     coordinator: Child<Coordinator>,
     _scheduler: Child<Scheduler>,
-    _nodes: Vec<(Child<EventStore>, Child<Agent>)>,
+    _readers: Thread,
+    authority: Arc<Authority>,
     closing: watch::Receiver<bool>,
 }
 
@@ -39,46 +55,54 @@ pub(crate) struct Cast {
 pub(crate) type Closed = watch::Sender<Option<Result<()>>>;
 
 impl Cast {
-    pub fn assemble(builder: Builder, stage: Stage<'_>) -> Result<(Self, Runtime, Closed)> {
+    pub fn assemble(builder: Builder, stage: Stage) -> Result<(Self, Runtime, Closed)> {
         let Stage { env, id, durable, metadata, medium, thread, io } = stage;
-        let (board, sinks) = (Arc::<Board>::default(), Arc::new(Sinks::new(builder.sinks)));
-        let (ids, memory_budget) = ((1..=builder.nodes).map(NodeId).collect::<Vec<_>>(), builder.memory_budget);
+        let Builder { nodes, memory_budget, disk_cap, sample_interval, hooks, resume_stored, sources, sinks, .. } =
+            builder;
+        let (board, sinks, readers) = (Arc::new(Board::new(*env.clock())), Arc::new(Sinks::new(sinks)), thread());
+        let (here, seen, gate) = (Arbiter::current(), board.clone(), hooks.gate.clone());
+        let scheduler =
+            Child::spawn(&env, &here, protocol::scheduler(), move |_| Scheduler::new(seen.clone(), gate.clone()));
+
+        let (shared, known) = (env.clone(), sinks.clone());
+        let start_node = move |node: NodeId| {
+            let (env, sinks, capacities) = (shared.metered(), known.clone(), hooks.capacities.clone());
+            let (disk, thread) = (Disk::new(medium(node), io(format!("tidemill-{node}-io"))?, disk_cap), thread());
+            let settings = StoreSettings { node, memory_budget, disk, sample_interval, admission: !hooks.no_admission };
+            let store = move |env: &_| EventStore::new(env, settings.clone(), capacities.clone());
+            let store = Child::spawn(&env, &thread.handle, node.store(), store);
+            let agent = Child::spawn(&env, &thread.handle, node.agent(), move |_| Agent::new(node, sinks.clone()));
+            Ok(Box::new((agent, store, thread)) as Box<_>)
+        };
         let services = Services {
             owner: id.clone(),
             durable,
-            sources: builder.sources,
-            sinks: sinks.clone(),
+            sources,
+            sinks,
             board: board.clone(),
-            nodes: ids.clone(),
-            reader_thread: thread(),
+            start_node: Box::new(start_node),
+            reader_thread: readers.handle.clone(),
             // More than a store's credit, so that a store which falls behind by that much is still served from it.
             tail_bytes: (memory_budget / 4).min(4 << 20),
         };
         let authority =
-            Arc::new(Authority::load(services, metadata, io("tidemill-ledger".to_owned())?, builder.resume_stored)?);
-
-        let (here, (known, seen)) = (Arbiter::current(), (ids.clone(), board.clone()));
-        let scheduler = Child::spawn(&env, &here, protocol::scheduler(), move |_| Scheduler::new(&known, seen.clone()));
-        let mut nodes = Vec::new();
-        for node in ids {
-            let (thread, sinks) = (thread(), sinks.clone());
-            let disk = Disk::new(medium(node), io(format!("tidemill-{node}-io"))?, builder.disk_cap);
-            let store =
-                Child::spawn(&env, &thread, node.store(), move |_| EventStore::new(node, memory_budget, disk.clone()));
-            nodes.push((store, Child::spawn(&env, &thread, node.agent(), move |_| Agent::new(node, sinks.clone()))));
-        }
+            Arc::new(Authority::load(services, metadata, io("tidemill-ledger".to_owned())?, resume_stored)?);
+        authority.start_nodes(nodes)?;
+        let given = authority.clone();
         let coordinator =
-            Child::spawn(&env, &here, protocol::coordinator(), move |env| Coordinator::new(env, authority.clone()));
+            Child::spawn(&env, &here, protocol::coordinator(), move |env| Coordinator::new(env, given.clone()));
 
         let ((closing, asked), (done, closed)) = (watch::channel(false), watch::channel(None));
         let runtime = Runtime(Arc::new(Inner { id, coordinator: coordinator.caller(), board, closing, closed }));
-        Ok((Self { coordinator, _scheduler: scheduler, _nodes: nodes, closing: asked }, runtime, done))
+        Ok((Self { coordinator, _scheduler: scheduler, _readers: readers, authority, closing: asked }, runtime, done))
     }
 
     /// Runs until a handle asks for the shutdown or the last one is dropped, then shuts down.
     pub async fn perform(mut self) -> Result<()> {
         let _ = self.closing.wait_for(|closing| *closing).await;
-        ask(&self.coordinator.caller(), async |hub| hub.shut_down().await).await
+        let outcome = ask(&self.coordinator.caller(), async |hub| hub.shut_down().await).await;
+        self.authority.stop_nodes();
+        outcome
     }
 }
 

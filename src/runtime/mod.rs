@@ -3,6 +3,8 @@
 mod batches;
 mod builder;
 mod cast;
+mod hooks;
+mod placement;
 mod threads;
 
 use std::rc::Rc;
@@ -11,7 +13,8 @@ use std::sync::Arc;
 pub use batches::Batches;
 pub use builder::Builder;
 #[cfg(feature = "testkit")]
-pub(crate) use cast::{Cast, Stage};
+pub(crate) use cast::{Cast, Stage, Thread};
+pub use placement::Destination;
 use tokio::sync::{oneshot, watch};
 
 use crate::actor::Caller;

@@ -6,11 +6,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use actix::{Arbiter, System};
+use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
 use super::Runtime;
 use super::builder::{Builder, Home};
-use super::cast::{Cast, Closed, Stage};
+use super::cast::{Cast, Closed, Stage, Thread};
 use crate::actor::{Blocking, Clock, Env, Transport};
 use crate::control::{DataDir, Lock, Metadata, VolatileMetadata};
 use crate::error::{Error, ErrorKind, Result};
@@ -23,9 +24,9 @@ pub(super) async fn start(builder: Builder, home: Home) -> Result<Runtime> {
     let (started, runtime) = oneshot::channel();
     let control = move || {
         let system = System::new();
-        let mut threads = Vec::new();
+        let threads = Arc::<Mutex<Vec<Arbiter>>>::default();
         let ended = system.block_on(async {
-            let (cast, runtime, closed, lock) = match assemble(builder, &home, &mut threads) {
+            let (cast, runtime, closed, lock) = match assemble(builder, &home, threads.clone()) {
                 Ok(parts) => parts,
                 Err(error) => {
                     let _ = started.send(Err(error));
@@ -36,7 +37,7 @@ pub(super) async fn start(builder: Builder, home: Home) -> Result<Runtime> {
             Some((cast.perform().await, closed, lock))
         });
         drop(system);
-        join(threads);
+        join(std::mem::take(&mut threads.lock()));
         if let Some((outcome, closed, lock)) = ended {
             drop(lock);
             closed.send_replace(Some(outcome));
@@ -49,7 +50,7 @@ pub(super) async fn start(builder: Builder, home: Home) -> Result<Runtime> {
 fn assemble(
     builder: Builder,
     home: &Home,
-    threads: &mut Vec<Arbiter>,
+    threads: Arc<Mutex<Vec<Arbiter>>>,
 ) -> Result<(Cast, Runtime, Closed, Option<Lock>)> {
     // The generator's own seed is only the time and the thread, which two containers can share.
     let mut random = fastrand::Rng::with_seed(std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), ()));
@@ -65,14 +66,16 @@ fn assemble(
         id: folder.as_ref().map_or(new_id, |folder| folder.id().to_owned()),
         durable: folder.is_some(),
         metadata: folder.clone().map_or(Arc::new(VolatileMetadata) as Arc<dyn Metadata>, |folder| folder),
-        medium: &|node| folder.as_ref().map_or(Medium::Unnamed, |folder| Medium::Folder(folder.store_folder(node))),
-        thread: &mut || {
+        medium: Box::new(move |node| {
+            folder.as_ref().map_or(Medium::Unnamed, |folder| Medium::Folder(folder.store_folder(node)))
+        }),
+        thread: Box::new(move || {
             let thread = Arbiter::new();
             let handle = thread.handle();
-            threads.push(thread);
-            handle
-        },
-        io: &|name| Blocking::thread(name).map_err(no_thread),
+            threads.lock().push(thread);
+            Thread { handle, own: true }
+        }),
+        io: |name| Blocking::thread(name).map_err(no_thread),
     };
     Cast::assemble(builder, stage).map(|(cast, runtime, closed)| (cast, runtime, closed, lock))
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::Lease;
-use crate::actor::{Permit, Ticket};
+use crate::actor::{Fence, Permit, Ticket};
 use crate::change::{Block, Change, Watermark};
 use crate::error::Error;
 
@@ -16,6 +16,7 @@ use crate::error::Error;
 #[must_use = "a batch that is dropped without `ack` is delivered again"]
 pub struct Batch {
     lease: Arc<Lease>,
+    fence: Arc<Fence>,
     blocks: Vec<Block>,
     watermark: Watermark,
     // Declared before the ticket, so that the bytes are free by the time the dispatcher hears of it.
@@ -24,9 +25,15 @@ pub struct Batch {
 }
 
 impl Batch {
-    pub(crate) fn new(lease: Arc<Lease>, blocks: Vec<Block>, permit: Permit, ticket: Ticket) -> Self {
+    pub(crate) fn new(
+        lease: Arc<Lease>,
+        fence: Arc<Fence>,
+        blocks: Vec<Block>,
+        permit: Permit,
+        ticket: Ticket,
+    ) -> Self {
         let watermark = blocks.last().map(|block| block.watermark().clone()).unwrap_or_default();
-        Self { lease, blocks, watermark, permit, ticket }
+        Self { lease, fence, blocks, watermark, permit, ticket }
     }
 
     /// Stops counting the batch against the quota.
@@ -63,10 +70,15 @@ impl Batch {
         &self.lease
     }
 
-    /// False once an earlier batch was dropped or the span was opened again. These changes will then come
+    /// False once an earlier batch was dropped or the span was opened again, on any node. These changes will then come
     /// again in order, so a sink that queues batches must not write this one.
     pub fn is_current(&self) -> bool {
-        self.ticket.is_current()
+        self.ticket.is_current() && self.fence.admit(self.lease.epoch, || ()).is_some()
+    }
+
+    /// Passes the batch on, unless a later writer has opened the span. That writer waits until `pass` has returned.
+    pub(crate) fn unless_fenced(self, pass: impl FnOnce(Self)) {
+        self.fence.clone().admit(self.lease.epoch, || pass(self));
     }
 
     /// Reports the changes as durable.

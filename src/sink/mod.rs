@@ -2,6 +2,7 @@
 
 mod batch;
 pub(crate) mod blackhole;
+mod fences;
 #[cfg(feature = "kafka")]
 pub(crate) mod kafka;
 mod registry;
@@ -12,6 +13,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 pub use batch::Batch;
+pub(crate) use fences::Fences;
 pub(crate) use registry::Sinks;
 use serde::{Deserialize, Serialize};
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use dashmap::DashMap;
 
 use super::stream::{self, StreamSink};
-use super::{Sink, SinkContext, SinkFactory};
+use super::{Fences, Sink, SinkContext, SinkFactory};
 use crate::config::unknown;
 use crate::error::{Error, Result};
 
@@ -14,11 +14,17 @@ pub(crate) struct Sinks {
     factories: BTreeMap<String, Arc<dyn SinkFactory>>,
     /// By changefeed id.
     pub streams: DashMap<String, Arc<StreamSink>>,
+    /// By changefeed incarnation.
+    pub fences: DashMap<String, Arc<Fences>>,
 }
 
 impl Sinks {
     pub fn new(factories: BTreeMap<String, Arc<dyn SinkFactory>>) -> Self {
-        Self { factories, streams: DashMap::new() }
+        Self { factories, streams: DashMap::new(), fences: DashMap::new() }
+    }
+
+    pub fn fences(&self, context: &SinkContext) -> Arc<Fences> {
+        self.fences.entry(context.incarnation.clone()).or_default().clone()
     }
 
     pub fn make(&self, context: &SinkContext) -> Result<Arc<dyn Sink>> {

@@ -6,13 +6,10 @@
 use std::future::poll_fn;
 
 use async_trait::async_trait;
-use dashmap::DashMap;
 use parking_lot::Mutex;
 use tokio::sync::mpsc;
 
-use super::{Batch, Lease, Sink};
-use crate::actor::Fence;
-use crate::change::{SpanId, Version};
+use super::{Batch, Sink};
 use crate::config::Uri;
 use crate::error::{Error, Result};
 
@@ -25,7 +22,6 @@ pub(crate) struct StreamSink {
     sender: mpsc::Sender<Batch>,
     /// Shared, so that the runtime can empty the slot while the host is not looking.
     receiver: Mutex<mpsc::Receiver<Batch>>,
-    fences: DashMap<SpanId, Fence>,
     /// Why the changefeed failed, if it did.
     failure: Mutex<Option<Error>>,
 }
@@ -33,7 +29,7 @@ pub(crate) struct StreamSink {
 impl StreamSink {
     pub fn new() -> Self {
         let (sender, receiver) = mpsc::channel(1);
-        Self { sender, receiver: Mutex::new(receiver), fences: DashMap::new(), failure: Mutex::new(None) }
+        Self { sender, receiver: Mutex::new(receiver), failure: Mutex::new(None) }
     }
 
     /// The next batch; after the end, how it ended. Cancel-safe.
@@ -69,17 +65,10 @@ impl StreamSink {
 
 #[async_trait]
 impl Sink for StreamSink {
-    async fn open(&self, lease: &Lease) -> Result<Option<Version>> {
-        self.fences.entry(lease.span.id).or_default().raise(lease.epoch);
-        Ok(None)
-    }
-
     /// A batch that cannot be passed on is dropped, and so delivered again to whoever comes next.
     async fn write(&self, batch: Batch) -> Result<()> {
-        if let Ok(slot) = self.sender.reserve().await
-            && let Some(fence) = self.fences.get(&batch.lease().span.id)
-        {
-            fence.admit(batch.lease().epoch, || slot.send(batch));
+        if let Ok(slot) = self.sender.reserve().await {
+            batch.unless_fenced(|batch| slot.send(batch));
         }
         Ok(())
     }

@@ -48,7 +48,7 @@ pub trait Source: Send + Sync + 'static {
     /// Checks that the log still carries these tables without a break, and stops carrying all others.
     /// A dropped table is no break.
     ///
-    /// It runs about once a second, and a checkpoint is stored only after a clean audit that began after it.
+    /// It runs about twice a second, and a checkpoint is stored only after a clean audit that began after it.
     async fn audit(&self, captures: &[Capture]) -> Result<Vec<Finding>> {
         let _ = captures;
         Ok(Vec::new())

@@ -1,29 +1,47 @@
-//! A subscription's end of its link to the Reader: it grants credit, and starts over from its cursor at any gap.
+//! A link to the Reader, for some of a subscription's spans: it grants credit, and starts over from its cursor at any gap.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::Effect;
-use crate::actor::Address;
+use super::queue::Accounts;
+use super::route::Routes;
+use crate::actor::{Address, Budget};
 use crate::change::{Block, TableId, Version, Watermark};
-use crate::error::Error;
-use crate::protocol::{Count, Link, NodeId, RunId, Share, Stage, ToReader};
+use crate::error::{Class, Error};
+use crate::protocol::{CatchUp, CatchUpStage, Count, Link, NodeId, Plan, Stage, Standing, ToReader, Transit};
 
-/// Whether the store takes more for a subscription.
+/// What all intakes of a store have in common.
+pub(super) struct Terms {
+    pub node: NodeId,
+    pub memory: Budget,
+    /// The most credit that is ever outstanding on a link, and also the backlog that it may always have.
+    pub window: usize,
+}
+
+/// Whether the store takes more on a link.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Room {
     Free,
+    /// One block at a time, so that live traffic never waits behind more than that.
+    Paced,
+    /// Not until the catch-up's next turn.
+    Throttled,
     /// Not until the disk has caught up with memory.
     Soon,
-    /// Not until its sink has worked off much of what it has.
-    Detached,
+    /// Not until its backlog is down to this.
+    Detached(usize),
 }
 
 pub(super) struct Intake {
+    pub routes: Routes,
+    pub accounts: Accounts,
     reader: Address<ToReader>,
     link: Link,
-    run: RunId,
+    /// As the Reader was last told.
     tables: Arc<[TableId]>,
-    /// The most credit that is ever outstanding.
+    spans: usize,
+    standbys: usize,
     window: u64,
     /// Everything up to here has been received.
     cursor: Version,
@@ -33,32 +51,48 @@ pub(super) struct Intake {
     blocks: u64,
     bytes: u64,
     limit: u64,
+    /// Since the last load report.
+    unreported: u64,
     room: Room,
-    catching_up: bool,
-    fault: Option<Error>,
+    standing: Option<Standing>,
 }
 
 impl Intake {
-    /// `first_attempt` leaves room above it, and is above every attempt of an earlier intake for the share.
-    pub fn new(node: NodeId, share: &Share, first_attempt: u64, window: usize, out: &mut Vec<Effect>) -> Self {
-        let mut intake = Self {
-            reader: share.plan.source.reader(),
-            link: Link { node, share: share.id, attempt: first_attempt },
-            run: share.plan.run.clone(),
-            tables: share.spans.iter().flat_map(|span| &span.tables).map(|(table, _)| *table).collect(),
-            window: window as u64,
-            cursor: share.start.end(),
-            watermark: share.start.clone(),
+    /// It subscribes once it is given spans to [`feed`](Self::feed).
+    pub fn new(id: u64, plan: &Plan, start: Watermark, terms: &Terms) -> Self {
+        Self {
+            routes: Routes::default(),
+            accounts: Accounts { memory: terms.memory.clone(), waiting: Budget::new(usize::MAX) },
+            reader: plan.source.reader(),
+            link: Link { node: terms.node, run: plan.run.number, intake: id, attempt: 0 },
+            tables: Arc::new([]),
+            spans: 0,
+            standbys: 0,
+            window: terms.window as u64,
+            cursor: start.end(),
+            watermark: start,
             serving: None,
             blocks: 0,
             bytes: 0,
             limit: 0,
+            unreported: 0,
             room: Room::Free,
-            catching_up: false,
-            fault: None,
-        };
-        intake.subscribe(out);
-        intake
+            standing: None,
+        }
+    }
+
+    pub fn feed(&mut self, routes: Routes, spans: usize, standbys: usize, out: &mut Vec<Effect>) {
+        let old = std::mem::replace(&mut self.tables, routes.tables());
+        (self.routes, self.spans, self.standbys) = (routes, spans, standbys);
+        if self.link.attempt == 0 || self.tables.iter().any(|table| old.binary_search(table).is_err()) {
+            self.subscribe(out);
+        } else if self.tables.len() < old.len() {
+            self.send(ToReader::Narrow { link: self.link, tables: self.tables.clone() }, out);
+        }
+    }
+
+    pub fn cursor(&self) -> Version {
+        self.cursor
     }
 
     pub fn watermark(&self) -> &Watermark {
@@ -69,22 +103,72 @@ impl Intake {
         self.room
     }
 
+    pub fn backlog(&self) -> usize {
+        self.accounts.waiting.used()
+    }
+
+    pub fn feeds_writers(&self) -> bool {
+        self.spans > self.standbys
+    }
+
+    pub fn is_initializing(&self) -> bool {
+        self.standing.is_none()
+    }
+
+    pub fn is_catching_up(&self) -> bool {
+        self.standing.as_ref().is_some_and(|standing| standing.live != Some(true))
+    }
+
+    pub fn can_join(&self) -> bool {
+        !self.is_initializing() && self.stage().is_none() && self.standbys == 0 && self.backlog() == 0
+    }
+
     pub fn fault(&self) -> Option<&Error> {
-        self.fault.as_ref()
+        self.standing.as_ref()?.fault.as_ref()
     }
 
     /// Why changes are late in coming, if they are.
     pub fn stage(&self) -> Option<Stage> {
-        self.fault.as_ref().map(|_| Stage::Source).or(self.catching_up.then_some(Stage::CatchUp))
+        let unserved = self.fault().is_some() || self.is_initializing();
+        unserved.then_some(Stage::Source).or(self.is_catching_up().then_some(Stage::CatchUp))
+    }
+
+    /// How a standby on this intake is doing.
+    pub fn warmth(&self) -> Transit {
+        if let Some(error) = self.fault().filter(|error| error.class() == Class::Halt) {
+            return Transit::Starved(error.clone());
+        }
+        let resolved = self.watermark.position;
+        let at_head = self.standing.as_ref().is_some_and(|standing| resolved >= standing.head.position);
+        Transit::Standby { resolved, live: at_head && self.stage().is_none() }
+    }
+
+    /// Its progress over the `period` since the last call, if it is catching up.
+    pub fn report(&mut self, changefeed: &str, period: Duration) -> Option<CatchUp> {
+        let rate = super::gauge::rate(std::mem::take(&mut self.unreported), period);
+        let standing = self.standing.as_ref().filter(|_| self.is_catching_up())?;
+        let stage = match self.room {
+            Room::Detached(_) => CatchUpStage::Detached,
+            _ if standing.live.is_none() || standing.fault.is_some() => CatchUpStage::Waiting,
+            Room::Paced | Room::Throttled => CatchUpStage::Throttled,
+            Room::Free | Room::Soon => CatchUpStage::Reading,
+        };
+        let (here, head) = (&self.watermark, &standing.head);
+        let behind = Duration::from_micros(head.time_micros.saturating_sub(here.time_micros).max(0).cast_unsigned());
+        let offsets_left = head.position.offset().saturating_sub(here.position.offset());
+        let behind = (here.time_micros != 0 && head.time_micros != 0).then_some(behind);
+        Some(CatchUp { changefeed: changefeed.to_owned(), spans: self.spans, stage, rate, behind, offsets_left })
     }
 
     fn subscribe(&mut self, out: &mut Vec<Effect>) {
         self.link.attempt += 1;
         (self.serving, self.blocks, self.bytes) = (None, 0, 0);
-        self.limit = if self.room == Room::Free { self.window } else { 0 };
+        self.limit = self.credit();
         let Self { link, cursor, limit, .. } = *self;
-        let (run, tables, resume) = (self.run.clone(), self.tables.clone(), self.watermark.clone());
-        self.send(ToReader::Subscribe { link, run, tables, cursor, resume, limit }, out);
+        self.send(
+            ToReader::Subscribe { link, tables: self.tables.clone(), cursor, resume: self.watermark.clone(), limit },
+            out,
+        );
     }
 
     pub fn unsubscribe(&self, out: &mut Vec<Effect>) {
@@ -119,21 +203,15 @@ impl Intake {
         let before = self.watermark.clone();
         self.blocks += 1;
         self.bytes += block.weight() as u64;
+        self.unreported += block.weight() as u64;
         self.cursor = self.cursor.max(block.outline().end());
         self.watermark.advance(block.watermark());
         Some(before)
     }
 
-    pub fn standing(
-        &mut self,
-        link: Link,
-        count: Count,
-        catching_up: bool,
-        fault: Option<Error>,
-        out: &mut Vec<Effect>,
-    ) {
+    pub fn hear(&mut self, link: Link, count: Count, standing: Standing, out: &mut Vec<Effect>) {
         if self.follows(link, count, out) {
-            (self.catching_up, self.fault) = (catching_up, fault);
+            self.standing = Some(standing);
         }
     }
 
@@ -143,13 +221,23 @@ impl Intake {
         }
     }
 
+    /// The Reader sends a block for as long as it has any credit at all.
+    fn credit(&self) -> u64 {
+        match self.room {
+            Room::Free => self.window,
+            Room::Paced => 1,
+            Room::Throttled | Room::Soon | Room::Detached(_) => 0,
+        }
+    }
+
     /// Tops the credit up once half of it is used. A probe is sent in any case.
     pub fn grant(&mut self, room: Room, probe: bool, out: &mut Vec<Effect>) {
-        let was_detached = std::mem::replace(&mut self.room, room) == Room::Detached;
-        let detached = room == Room::Detached;
-        let top_up = room == Room::Free && self.limit <= self.bytes + self.window / 2;
+        let is_detached = |room| matches!(room, Room::Detached(_));
+        let (was_detached, detached) = (is_detached(std::mem::replace(&mut self.room, room)), is_detached(room));
+        let credit = self.credit();
+        let top_up = credit > 0 && self.limit <= self.bytes + credit / 2;
         if top_up {
-            self.limit = self.bytes + self.window;
+            self.limit = self.bytes + credit;
         }
         if top_up || probe || detached != was_detached {
             self.send(ToReader::Credit { link: self.link, limit: self.limit, detached, probe }, out);

@@ -3,25 +3,33 @@
 //!
 //! It is only a cache. The source keeps all above the stored checkpoint, so whatever is lost here is read again.
 
+mod admission;
+mod gauge;
+mod handout;
 mod intake;
 mod queue;
+mod report;
+mod route;
 mod segments;
+mod span;
 mod subscription;
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::io;
+use std::time::Duration;
 
+use admission::Admission;
 use bytes::Bytes;
-use intake::{Intake, Room};
+use gauge::{Gauge, Reading};
+use intake::{Intake, Room, Terms};
 pub(crate) use segments::{Disk, Location, Medium};
 use subscription::Subscription;
 
-use crate::actor::{Address, Budget, Permit};
+use crate::actor::{Address, Budget, Permit, Time};
 use crate::change::{SpanId, Version};
 use crate::protocol::{
-    LEASE_TICKS, NodeId, NodeStatus, Progress, REPEAT_TICKS, Round, Share, ShareId, ToDispatcher, ToManager, ToReader,
-    ToStore,
+    LEASE_TICKS, Link, NodeId, Progress, REPEAT_TICKS, Round, ToDispatcher, ToManager, ToReader, ToScheduler, ToStore,
 };
 
 /// How long the disk is left alone after a write has failed.
@@ -32,7 +40,7 @@ pub(crate) enum Effect {
     Reader(Address<ToReader>, ToReader),
     Manager(Address<ToManager>, ToManager),
     Dispatcher(Address<ToDispatcher>, ToDispatcher),
-    Load(NodeStatus),
+    Scheduler(ToScheduler),
     /// Answered by [`Store::written`].
     Write(Vec<(Bytes, Permit)>),
     /// Answered by [`Store::loaded`].
@@ -42,90 +50,141 @@ pub(crate) enum Effect {
     },
 }
 
+#[derive(Clone, Copy)]
+pub(crate) struct Now {
+    pub time: Time,
+    /// For comparing with a source's commit times.
+    pub unix_micros: i64,
+}
+
+#[derive(Clone)]
+pub(crate) struct StoreSettings {
+    pub node: NodeId,
+    pub memory_budget: usize,
+    pub disk: Disk,
+    pub sample_interval: Duration,
+    pub admission: bool,
+}
+
 /// A record on its way to disk.
 struct Spill {
-    share: ShareId,
+    run: u64,
     span: SpanId,
     end: Version,
     bytes: Bytes,
 }
 
 pub(crate) struct Store {
-    node: NodeId,
-    memory: Budget,
+    terms: Terms,
     disk: Disk,
-    /// The credit of each subscription, and also the backlog that it may always have.
-    window: usize,
-    subscriptions: BTreeMap<ShareId, Subscription>,
-    /// The backlog at which each detached subscription is attached again.
-    detached: BTreeMap<ShareId, usize>,
+    sample_interval: Duration,
+    /// By the run's number.
+    subscriptions: BTreeMap<u64, Subscription>,
+    admission: Admission,
+    gauge: Gauge,
     spilling: Vec<Spill>,
     /// Ticks until the disk is worth another try, after it was full or failed.
     disk_rest: u32,
     ticks: u32,
+    /// When it last ticked, reported its load, and sampled its traffic.
+    ticked: Time,
+    reported: Time,
+    sampled: Time,
 }
 
 impl Store {
-    pub fn new(node: NodeId, memory_budget: usize, disk: Disk) -> Self {
+    pub fn new(settings: StoreSettings, now: Time) -> Self {
+        let StoreSettings { node, memory_budget, disk, sample_interval, admission } = settings;
+        let window = (memory_budget / 8).clamp(8 << 10, 2 << 20);
         Self {
-            node,
-            memory: Budget::new(memory_budget),
+            terms: Terms { node, memory: Budget::new(memory_budget), window },
             disk,
-            window: (memory_budget / 8).clamp(16 << 10, 2 << 20),
+            sample_interval,
             subscriptions: BTreeMap::new(),
-            detached: BTreeMap::new(),
+            admission: Admission::new(admission, window),
+            gauge: Gauge::default(),
             spilling: Vec::new(),
             disk_rest: 0,
             ticks: 0,
+            ticked: now,
+            reported: now,
+            sampled: now,
         }
     }
 
     /// `fresh` gives a number above all earlier ones.
-    pub fn handle(&mut self, mail: ToStore, fresh: impl FnOnce() -> u64, out: &mut Vec<Effect>) {
+    pub fn handle(&mut self, mail: ToStore, now: Now, mut fresh: impl FnMut() -> u64, out: &mut Vec<Effect>) {
+        let run = match &mail {
+            ToStore::Hold { assignment: crate::protocol::Assignment { plan, .. }, .. } => {
+                self.subscriptions
+                    .entry(plan.run.number)
+                    .or_insert_with(|| Subscription::new(fresh(), plan.clone(), now));
+                plan.run.number
+            }
+            ToStore::Release { run } => return self.release(*run, out),
+            ToStore::Append { link, .. } | ToStore::Standing { link, .. } | ToStore::Lost { link } => link.run,
+            ToStore::Open { round, .. } | ToStore::Ack { round, .. } | ToStore::Close { round } => round.run,
+        };
+        let Some(subscription) = self.subscriptions.get_mut(&run) else { return };
+        let asked = matches!(mail, ToStore::Hold { .. });
+        subscription.now = now;
         match mail {
-            ToStore::Hold { share, draining } => self.hold(share, draining, fresh, out),
-            ToStore::Release { share } => self.release(share, out),
-            ToStore::Append { link, count, block } => self.update(link.share, out, |subscription, out| {
-                if let Some(before) = subscription.intake.accept(link, count, &block, out) {
-                    subscription.append(block, &before);
+            ToStore::Hold { assignment, reached, draining, sink_failing } => {
+                (subscription.silent_ticks, subscription.sink_failing) = (0, sink_failing);
+                subscription.draining |= draining;
+                if assignment.version > subscription.version {
+                    subscription.assign(&assignment, reached.as_ref(), &self.terms, fresh, out);
                 }
-            }),
-            ToStore::Standing { link, count, catching_up, fault } => {
-                self.update(link.share, out, |subscription, out| {
-                    subscription.intake.standing(link, count, catching_up, fault, out);
-                })
             }
-            ToStore::Lost { link } => {
-                self.update(link.share, out, |subscription, out| subscription.intake.lost(link, out))
+            ToStore::Release { .. } => {}
+            ToStore::Append { link, count, block } => {
+                let weight = block.weight();
+                if subscription.append(link, count, block, out) {
+                    self.admission.charge(weight);
+                }
             }
-            ToStore::Open { round, dispatcher, replay } => {
-                self.update(round.share, out, |subscription, _| subscription.open(round, dispatcher, replay));
+            ToStore::Standing { link, count, standing } => {
+                on(subscription, link, |intake| intake.hear(link, count, standing, out))
             }
-            ToStore::Close { round } => self.update(round.share, out, |subscription, _| subscription.close(round)),
-            ToStore::Ack { round, through } => {
-                self.update(round.share, out, |subscription, _| subscription.ack(round, through))
-            }
+            ToStore::Lost { link } => on(subscription, link, |intake| intake.lost(link, out)),
+            ToStore::Open { round, dispatcher, replay } => subscription.open(round, dispatcher, replay),
+            ToStore::Close { round } => subscription.close(round),
+            ToStore::Ack { round, through } => subscription.ack(round, through),
         }
+        self.follow_up(run, asked, out);
     }
 
-    pub fn tick(&mut self, out: &mut Vec<Effect>) {
+    /// `busy` is how long the node's thread has worked since the last tick.
+    pub fn tick(&mut self, now: Now, busy: Duration, out: &mut Vec<Effect>) {
         let repeat = self.ticks.is_multiple_of(REPEAT_TICKS);
         self.ticks = self.ticks.wrapping_add(1);
+        let period = now.time.saturating_sub(std::mem::replace(&mut self.ticked, now.time));
+        let mut reading = Reading { period, busy, ..Reading::default() };
+        self.subscriptions.values_mut().for_each(|subscription| reading.collect(&mut subscription.tally));
+        self.gauge.push(reading);
+        let catching_up = self.intakes().any(Intake::is_catching_up);
+        self.admission.tick(&reading, &self.gauge.total(), catching_up);
+
         self.disk_rest = self.disk_rest.saturating_sub(1);
         self.spill(out);
-        for share in self.shares() {
-            let Some(subscription) = self.subscriptions.get_mut(&share) else { continue };
+        for run in self.runs() {
+            let Some(subscription) = self.subscriptions.get_mut(&run) else { continue };
             subscription.silent_ticks += 1;
             if subscription.silent_ticks > LEASE_TICKS {
-                self.release(share, out);
-            } else {
-                subscription.hand_out(out);
-                self.grant(share, repeat, out);
+                self.release(run, out);
+                continue;
             }
+            subscription.now = now;
+            subscription.hand_out(out);
+            if repeat {
+                subscription.join_intakes(out);
+            }
+            self.grant(run, repeat, out);
         }
         if repeat {
-            out.push(Effect::Load(self.status()));
+            out.push(Effect::Scheduler(ToScheduler::Load(self.load(now.time))));
         }
+        out.extend(self.traffic(now.time).map(Effect::Scheduler));
     }
 
     pub fn written(&mut self, locations: io::Result<Vec<Location>>, out: &mut Vec<Effect>) {
@@ -135,138 +194,113 @@ impl Store {
             Vec::new()
         });
         let mut locations = locations.into_iter();
-        for Spill { share, span, end, bytes } in std::mem::take(&mut self.spilling) {
+        for Spill { run, span, end, bytes } in std::mem::take(&mut self.spilling) {
             let location = locations.next();
-            if let Some((queue, _)) =
-                self.subscriptions.get_mut(&share).and_then(|subscription| subscription.queue(span))
+            if let Some(state) =
+                self.subscriptions.get_mut(&run).and_then(|subscription| subscription.spans.get_mut(&span))
             {
-                queue.written(end, &bytes, location);
+                state.queue.written(end, &bytes, location);
             }
         }
         self.spill(out);
-        self.shares().into_iter().for_each(|share| self.grant(share, false, out));
+        self.runs().into_iter().for_each(|run| self.grant(run, false, out));
     }
 
-    pub fn loaded(&mut self, round: Round, bytes: io::Result<Bytes>, out: &mut Vec<Effect>) {
+    pub fn loaded(&mut self, round: Round, bytes: io::Result<Bytes>, now: Now, out: &mut Vec<Effect>) {
         let bytes =
             bytes.inspect_err(|error| tracing::warn!(%error, "cannot read a segment; refilling from the source"));
-        self.update(round.share, out, |subscription, out| subscription.loaded(round, bytes.ok(), out));
-    }
-
-    pub fn status(&self) -> NodeStatus {
-        let detached = self.detached.keys().filter_map(|share| self.subscriptions.get(share));
-        NodeStatus {
-            id: self.node,
-            spans: self.subscriptions.values().map(|subscription| subscription.share.spans.len()).sum(),
-            memory_bytes: self.memory.used(),
-            disk_bytes: self.disk.bytes().used(),
-            detached: detached.map(|subscription| subscription.share.plan.run.changefeed.to_string()).collect(),
+        if let Some(subscription) = self.subscriptions.get_mut(&round.run) {
+            subscription.now = now;
+            subscription.loaded(round, bytes.ok(), out);
+            self.follow_up(round.run, false, out);
         }
     }
 
-    fn shares(&self) -> Vec<ShareId> {
+    fn runs(&self) -> Vec<u64> {
         self.subscriptions.keys().copied().collect()
     }
 
-    fn hold(&mut self, share: Share, draining: bool, fresh: impl FnOnce() -> u64, out: &mut Vec<Effect>) {
-        // Only a late assignment can have made one that is behind the Maintainer, perhaps in released history.
-        if self.subscriptions.get(&share.id).is_some_and(|held| held.checkpoint().position < share.start.position) {
-            self.release(share.id, out);
-        }
-        let subscription = self.subscriptions.entry(share.id).or_insert_with(|| {
-            let number = fresh();
-            let intake = Intake::new(self.node, &share, number << 32, self.window, out);
-            Subscription::new(number, share.clone(), intake, self.memory.clone())
-        });
-        subscription.share.epoch = share.epoch;
-        subscription.silent_ticks = 0;
-        subscription.draining |= draining;
-        out.push(progress(self.node, subscription));
+    fn intakes(&self) -> impl Iterator<Item = &Intake> {
+        self.subscriptions.values().flat_map(|subscription| subscription.intakes.values())
     }
 
-    fn release(&mut self, share: ShareId, out: &mut Vec<Effect>) {
-        self.detached.remove(&share);
-        if let Some(subscription) = self.subscriptions.remove(&share) {
-            subscription.intake.unsubscribe(out);
+    fn release(&mut self, run: u64, out: &mut Vec<Effect>) {
+        if let Some(subscription) = self.subscriptions.remove(&run) {
+            subscription.intakes.values().for_each(|intake| intake.unsubscribe(out));
         }
     }
 
-    /// Applies a change to a subscription, then does whatever has become possible.
-    fn update(
-        &mut self,
-        share: ShareId,
-        out: &mut Vec<Effect>,
-        change: impl FnOnce(&mut Subscription, &mut Vec<Effect>),
-    ) {
-        let Some(subscription) = self.subscriptions.get_mut(&share) else { return };
-        change(subscription, out);
+    /// Does whatever a change to a subscription has made possible.
+    fn follow_up(&mut self, run: u64, asked: bool, out: &mut Vec<Effect>) {
+        let Some(subscription) = self.subscriptions.get_mut(&run) else { return };
         subscription.hand_out(out);
-        if subscription.is_drained() {
-            out.push(progress(self.node, subscription));
+        if subscription.has_news() || asked {
+            let progress = Progress { subscription: subscription.number, heartbeat: subscription.heartbeat() };
+            out.push(Effect::Manager(self.terms.node.manager(&subscription.plan.run), ToManager::Progress(progress)));
         }
         self.spill(out);
-        self.grant(share, false, out);
+        self.grant(run, false, out);
     }
 
-    fn grant(&mut self, share: ShareId, probe: bool, out: &mut Vec<Effect>) {
-        let Some(backlog) = self.subscriptions.get(&share).map(backlog) else { return };
-        let room = self.room(share, backlog);
-        let Some(subscription) = self.subscriptions.get_mut(&share) else { return };
-        if room != Room::Detached {
-            self.detached.remove(&share);
-        } else if subscription.intake.room() != Room::Detached {
-            let changefeed = &*subscription.share.plan.run.changefeed;
-            tracing::info!(changefeed, backlog, "the store is full: detaching until the sink has caught up");
-            self.detached.insert(share, backlog / 2);
+    fn grant(&mut self, run: u64, probe: bool, out: &mut Vec<Effect>) {
+        let Some(subscription) = self.subscriptions.get(&run) else { return };
+        let rooms: Vec<_> = subscription.intakes.values().map(|intake| self.room(intake)).collect();
+        let Some(subscription) = self.subscriptions.get_mut(&run) else { return };
+        for (intake, room) in subscription.intakes.values_mut().zip(rooms) {
+            if matches!(room, Room::Detached(_)) && room != intake.room() {
+                let changefeed = &*subscription.plan.run.changefeed;
+                tracing::info!(changefeed, "the store is full: detaching until the sink has caught up");
+            }
+            intake.grant(room, probe, out);
         }
-        subscription.intake.grant(room, probe, out);
     }
 
-    fn room(&self, share: ShareId, bytes: usize) -> Room {
-        if bytes < self.window {
-            return Room::Free;
-        }
-        let memory_full = self.memory.used() >= self.memory.limit();
+    fn room(&self, intake: &Intake) -> Room {
+        let (memory, disk, backlog) = (&self.terms.memory, self.disk.bytes(), intake.backlog());
+        let memory_full = memory.used() >= memory.limit();
         // Those above the average stop short of the cap, which leaves the others room for a hiccup.
-        let crowded = self.disk.bytes().used() > self.disk.bytes().limit() / 8 * 7;
-        let lags = || bytes * self.subscriptions.len() >= self.subscriptions.values().map(backlog).sum();
-        if self.detached.get(&share).is_some_and(|&until| bytes > until)
-            || crowded && lags()
-            || memory_full && self.disk_rest > 0
-        {
-            Room::Detached
-        } else if memory_full {
-            Room::Soon
-        } else {
-            Room::Free
+        let crowded = disk.used() > disk.limit() / 8 * 7;
+        let lags = || backlog * self.intakes().count() >= self.intakes().map(Intake::backlog).sum();
+        let until = if let Room::Detached(until) = intake.room() { Some(until) } else { None };
+        if backlog >= self.terms.window {
+            if until.is_some_and(|until| backlog > until) || crowded && lags() || memory_full && self.disk_rest > 0 {
+                return Room::Detached(until.unwrap_or(backlog / 2));
+            } else if memory_full {
+                return Room::Soon;
+            }
         }
+        if intake.is_catching_up() { self.admission.room() } else { Room::Free }
     }
 
     /// Once memory is three quarters full, sends the largest queues to disk.
     fn spill(&mut self, out: &mut Vec<Effect>) {
-        if !self.spilling.is_empty() || self.disk_rest > 0 || self.memory.used() <= self.memory.limit() / 4 * 3 {
+        let memory = &self.terms.memory;
+        if !self.spilling.is_empty() || self.disk_rest > 0 || memory.used() <= memory.limit() / 4 * 3 {
             return;
         }
         let mut queues = Vec::new();
-        for (share, subscription) in &self.subscriptions {
+        for (run, subscription) in &self.subscriptions {
             queues.extend(
-                subscription.busy_queues().map(|(span, queue)| (Reverse(queue.spillable_bytes()), *share, span)),
+                subscription.busy_spans().map(|(span, state)| (Reverse(state.queue.spillable_bytes()), *run, span)),
             );
         }
         queues.sort_unstable();
-        let (mut records, mut wanted) = (Vec::new(), self.memory.limit() / 4 + 1);
-        for (_, share, span) in queues {
-            let Some((queue, accounts)) = self.subscriptions.get_mut(&share).and_then(|s| s.queue(span)) else {
+        let (mut records, mut wanted) = (Vec::new(), memory.limit() / 4 + 1);
+        for (_, run, span) in queues {
+            let Some(Subscription { spans, intakes, .. }) = self.subscriptions.get_mut(&run) else { continue };
+            let Some((intake, state)) =
+                spans.get_mut(&span).and_then(|state| Some((intakes.get(&state.intake)?, state)))
+            else {
                 continue;
             };
-            queue.spill(accounts, |end, bytes| {
+            state.queue.spill(&intake.accounts, |end, bytes| {
                 let Some(permit) = self.disk.reserve(bytes) else {
                     self.disk_rest = 1;
                     return false;
                 };
                 wanted = wanted.saturating_sub(bytes.len());
                 records.push((bytes.clone(), permit));
-                self.spilling.push(Spill { share, span, end, bytes: bytes.clone() });
+                self.spilling.push(Spill { run, span, end, bytes: bytes.clone() });
                 true
             });
             if wanted == 0 || self.disk_rest > 0 {
@@ -279,11 +313,6 @@ impl Store {
     }
 }
 
-fn backlog(subscription: &Subscription) -> usize {
-    subscription.accounts.waiting.used()
-}
-
-fn progress(node: NodeId, subscription: &mut Subscription) -> Effect {
-    let progress = Progress { subscription: subscription.number, heartbeat: subscription.heartbeat() };
-    Effect::Manager(node.manager(&subscription.share.plan.run, subscription.share.epoch), ToManager::Progress(progress))
+fn on(subscription: &mut Subscription, link: Link, work: impl FnOnce(&mut Intake)) {
+    subscription.intakes.entry(link.intake).and_modify(work);
 }

@@ -11,20 +11,18 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use super::segments::Location;
-use crate::actor::{Budget, Permit};
+use crate::actor::{Budget, Permit, Time};
 use crate::change::{Block, Outline, Version, Watermark};
 
 /// Small blocks are joined up to this size on their way to disk, which keeps the index small.
 const RECORD_BYTES: usize = 512 << 10;
 
-/// The budgets that a share's blocks count against.
+/// The budgets that an intake's blocks count against.
 pub(super) struct Accounts {
     /// The node's memory.
     pub memory: Budget,
     /// Blocks that wait to be handed out, wherever they are.
     pub waiting: Budget,
-    /// Blocks that were handed out, and are kept for a replay.
-    pub kept: Budget,
 }
 
 pub(super) enum Body {
@@ -42,6 +40,7 @@ pub(super) struct Entry {
     pub outline: Arc<Outline>,
     pub body: Body,
     pub weight: usize,
+    pub handed_at: Time,
     /// The span's checkpoint while this is its first unacknowledged block.
     before: Watermark,
     account: Permit,
@@ -51,7 +50,14 @@ impl Entry {
     fn new(block: &Block, before: Watermark, accounts: &Accounts) -> Self {
         let weight = block.weight();
         let body = Body::Memory { bytes: block.bytes().clone(), writing: false, _permit: accounts.memory.take(weight) };
-        Self { outline: block.outline().clone(), body, weight, before, account: accounts.waiting.take(weight) }
+        Self {
+            outline: block.outline().clone(),
+            body,
+            weight,
+            handed_at: Time::ZERO,
+            before,
+            account: accounts.waiting.take(weight),
+        }
     }
 
     fn can_spill(&self) -> bool {
@@ -122,20 +128,36 @@ impl Queue {
         self.entries.get(self.handed)
     }
 
-    pub fn mark_handed(&mut self, accounts: &Accounts) {
+    pub fn mark_handed(&mut self, kept: &Budget, now: Time) {
         if let Some(entry) = self.entries.get_mut(self.handed) {
-            entry.account = accounts.kept.take(entry.weight);
+            (entry.account, entry.handed_at) = (kept.take(entry.weight), now);
             self.handed += 1;
         }
     }
 
-    /// Records an acknowledgement, deletes what no replay can need, and returns how many changes it covered.
-    pub fn ack(&mut self, through: Version) -> usize {
-        let mut changes = 0;
+    /// Whether its newest block ends inside a transaction.
+    pub fn ends_open(&self) -> bool {
+        self.entries.back().is_some_and(|entry| entry.outline.is_open())
+    }
+
+    /// Somebody has delivered all up to `start`. Nothing may be in flight.
+    pub fn skip_to(&mut self, start: &Watermark) {
+        (self.settled, self.cursor) = (self.settled.max(start.end()), self.cursor.max(start.end()));
+        while self.entries.pop_front_if(|entry| entry.outline.end() <= self.settled).is_some() {
+            (self.acked, self.handed) = (self.acked.saturating_sub(1), self.handed.saturating_sub(1));
+        }
+        self.entries
+            .iter_mut()
+            .take_while(|entry| entry.before.position < start.position)
+            .for_each(|entry| entry.before.advance(start));
+    }
+
+    /// Records an acknowledgement, shows each block that it covers, and deletes what no replay can need.
+    pub fn ack(&mut self, through: Version, mut each: impl FnMut(&Entry)) {
         while let Some(entry) =
             self.entries.get(self.acked).filter(|e| self.has_in_flight() && e.outline.end() <= through)
         {
-            changes += entry.outline.count;
+            each(entry);
             self.settled = self.settled.max(entry.outline.watermark.end());
             self.acked += 1;
         }
@@ -143,7 +165,6 @@ impl Queue {
             self.acked -= 1;
             self.handed -= 1;
         }
-        changes
     }
 
     /// Takes back what was handed out and not acknowledged.

@@ -1,282 +1,286 @@
-//! One share in the store: it sorts blocks into its spans' queues, hands them out within its quota, and knows its
-//! checkpoint. All work is in proportion to the spans that have changes; an idle one costs nothing.
+//! One changefeed in one store: which spans it has, which intake feeds each, and how far they have come.
+//!
+//! Spans that start together share an intake. One that arrives later gets its own, so that it can catch up without
+//! holding the others back; once both are live they are joined. Apart from a new assignment, all work is in
+//! proportion to the spans that have changes.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
-use bytes::Bytes;
-
-use super::Effect;
-use super::intake::Intake;
-use super::queue::{Accounts, Body, Queue};
-use crate::actor::{Address, Budget, Permit};
-use crate::change::{Block, Packer, SpanId, TableId, Version, Watermark};
-use crate::protocol::{Heartbeat, Replay, Round, Share, Stage, ToDispatcher};
-
-struct SpanState {
-    queue: Queue,
-    consumer: Option<Consumer>,
-}
-
-struct Consumer {
-    round: Round,
-    dispatcher: Address<ToDispatcher>,
-    /// The quota for the block that is being read from disk.
-    loading: Option<Permit>,
-}
+use super::gauge::Tally;
+use super::intake::{Intake, Terms};
+use super::route::Routes;
+use super::span::SpanState;
+use super::{Effect, Now};
+use crate::actor::Budget;
+use crate::change::{Block, Epoch, Position, SpanId, Version, Watermark};
+use crate::protocol::{Assignment, Count, Duty, Heartbeat, Link, Mode, Plan, Stage, Transit};
 
 pub(super) struct Subscription {
-    /// Tells this subscription from an earlier one of the same share.
+    /// Tells this subscription from an earlier one of the same run.
     pub number: u64,
-    pub share: Share,
-    pub intake: Intake,
-    pub accounts: Accounts,
+    pub plan: Arc<Plan>,
+    pub version: Epoch,
     pub draining: bool,
+    pub sink_failing: bool,
     pub silent_ticks: u32,
-    quota: Budget,
-    routes: HashMap<TableId, SpanId>,
-    spans: BTreeMap<SpanId, SpanState>,
+    pub now: Now,
+    pub tally: Tally,
+    pub intakes: BTreeMap<u64, Intake>,
+    pub spans: BTreeMap<SpanId, SpanState>,
     /// The spans whose queues hold anything.
-    busy: BTreeSet<SpanId>,
+    pub busy: BTreeSet<SpanId>,
     /// The spans that may have a block to hand out, and the one that was served last.
-    ready: BTreeSet<SpanId>,
-    served: SpanId,
+    pub ready: BTreeSet<SpanId>,
+    pub served: SpanId,
     /// The spans whose newest block ends inside a transaction.
-    unfinished: BTreeSet<SpanId>,
+    pub unfinished: BTreeSet<SpanId>,
     /// The spans that owe an acknowledgement, or wait for the disk.
-    in_flight: BTreeSet<SpanId>,
-    /// The last checkpoint reported. The source may have released all up to it.
-    checkpoint: Watermark,
-    delivered: u64,
+    pub in_flight: BTreeSet<SpanId>,
+    /// The spans that may be in [`Transit`].
+    transit: BTreeSet<SpanId>,
+    /// The parts of split tables.
+    pub parts: Vec<SpanId>,
+    pub quota: Budget,
+    /// Blocks that were handed out, and are kept for a replay.
+    pub kept: Budget,
+    /// It rises for as long as the assignment stays. The source may have released all up to it.
+    pub checkpoint: Option<Watermark>,
+    pub delivered: u64,
+    /// What the manager was last told of the spans in transit, apart from positions.
+    told: Vec<(SpanId, std::mem::Discriminant<Transit>, bool)>,
 }
 
 impl Subscription {
-    pub fn new(number: u64, share: Share, intake: Intake, memory: Budget) -> Self {
-        let state = || SpanState { queue: Queue::new(share.start.end()), consumer: None };
-        let routes = share.spans.iter().flat_map(|span| span.tables.iter().map(|(table, _)| (*table, span.id)));
+    pub fn new(number: u64, plan: Arc<Plan>, now: Now) -> Self {
         Self {
             number,
-            intake,
-            accounts: Accounts { memory, waiting: Budget::new(usize::MAX), kept: Budget::new(usize::MAX) },
+            version: Epoch::default(),
             draining: false,
+            sink_failing: false,
             silent_ticks: 0,
-            quota: Budget::new(share.plan.memory_quota),
-            routes: routes.collect(),
-            spans: share.spans.iter().map(|span| (span.id, state())).collect(),
+            now,
+            tally: Tally::default(),
+            intakes: BTreeMap::new(),
+            spans: BTreeMap::new(),
             busy: BTreeSet::new(),
             ready: BTreeSet::new(),
             served: SpanId(0),
             unfinished: BTreeSet::new(),
             in_flight: BTreeSet::new(),
-            checkpoint: share.start.clone(),
+            transit: BTreeSet::new(),
+            parts: Vec::new(),
+            quota: Budget::new(plan.memory_quota),
+            kept: Budget::new(usize::MAX),
+            checkpoint: None,
             delivered: 0,
-            share,
+            told: Vec::new(),
+            plan,
         }
     }
 
-    /// Gives each span its part of a block that follows the watermark `before`.
-    pub fn append(&mut self, block: Block, before: &Watermark) {
-        let watermark = block.watermark().clone();
-        let mut parts = self.split(block);
+    /// Takes on a newer assignment. `fresh` gives a number above all earlier ones.
+    pub fn assign(
+        &mut self,
+        assignment: &Assignment,
+        reached: Option<&(Epoch, Watermark)>,
+        terms: &Terms,
+        mut fresh: impl FnMut() -> u64,
+        out: &mut Vec<Effect>,
+    ) {
+        let (mut old, mut opened) = (std::mem::take(&mut self.spans), BTreeMap::<Position, u64>::new());
+        let known = self.checkpoint.take().map(|checkpoint| (self.version, checkpoint));
+        self.version = assignment.version;
+        for duty in assignment.duties.iter() {
+            let mut duty = duty.clone();
+            for (version, checkpoint) in reached.into_iter().chain(&known) {
+                if duty.counts_in(*version) {
+                    duty.start.advance(checkpoint);
+                }
+            }
+            if duty.mode != Mode::Standby
+                && self.checkpoint.as_ref().is_none_or(|lowest| duty.start.position < lowest.position)
+            {
+                self.checkpoint = Some(duty.start.clone());
+            }
+            let before = old.remove(&duty.span.id).filter(|state| state.duty.tenure == duty.tenure);
+            let opening = before.as_ref().is_some_and(|state| state.opening || state.duty.mode == Mode::Standby);
+            let mut state = before.and_then(|state| self.carry_over(state, &duty)).unwrap_or_else(|| {
+                let intake = *opened.entry(duty.start.position).or_insert_with(&mut fresh);
+                let new = || Intake::new(intake, &self.plan, duty.start.clone(), terms);
+                self.intakes.entry(intake).or_insert_with(new);
+                SpanState::new(duty.clone(), intake)
+            });
+            state.opening = opening && duty.mode == Mode::Active;
+            self.spans.insert(duty.span.id, state);
+        }
+        self.reindex(out);
+    }
+
+    /// The span under its new duty, unless what it has is of no use for that.
+    fn carry_over(&self, mut state: SpanState, duty: &Duty) -> Option<SpanState> {
+        let intake = self.intakes.get(&state.intake)?;
+        if duty.epoch != state.duty.epoch || duty.mode == Mode::Standby {
+            state.dismiss(&intake.accounts);
+            let has = state.blocked.as_ref().map_or(intake.watermark(), |(before, _)| before);
+            if has.position < duty.start.position {
+                return None;
+            }
+            state.queue.skip_to(&duty.start);
+        }
+        state.stopped &= duty.mode == Mode::Stopping;
+        state.duty = duty.clone();
+        Some(state)
+    }
+
+    /// Rebuilds every index from the spans, and tells the Reader of any change in what is wanted.
+    fn reindex(&mut self, out: &mut Vec<Effect>) {
+        let select = |test: &dyn Fn(&SpanState) -> bool| {
+            self.spans.iter().filter(|(_, state)| test(state)).map(|(id, _)| *id).collect()
+        };
+        self.busy = select(&|state| !state.queue.is_empty());
+        self.ready = select(&|state| state.queue.next_waiting().is_some());
+        self.unfinished = select(&|state| state.queue.ends_open() && state.blocked.is_none());
+        self.in_flight = select(&SpanState::is_in_flight);
+        self.transit = select(&|state| state.duty.mode != Mode::Active || state.opening || state.blocked.is_some());
+        self.parts = Vec::from_iter::<BTreeSet<_>>(select(&|state| !state.duty.span.is_whole()));
+
+        let mut fed = BTreeMap::<u64, (Routes, usize, usize)>::new();
+        for state in self.spans.values() {
+            let (routes, spans, standbys) = fed.entry(state.intake).or_default();
+            routes.add(state);
+            *spans += 1;
+            *standbys += usize::from(state.duty.mode == Mode::Standby);
+        }
+        self.intakes.retain(|id, intake| match fed.remove(id) {
+            Some((routes, spans, standbys)) => {
+                intake.feed(routes, spans, standbys, out);
+                true
+            }
+            None => {
+                intake.unsubscribe(out);
+                false
+            }
+        });
+    }
+
+    /// Joins the live intakes that have no backlog into the one that is furthest back.
+    pub fn join_intakes(&mut self, out: &mut Vec<Effect>) {
+        let joinable: BTreeMap<_, _> = self
+            .intakes
+            .iter()
+            .filter(|(_, intake)| intake.can_join())
+            .map(|(id, intake)| (*id, intake.cursor()))
+            .collect();
+        if let Some((&kept, _)) = joinable.iter().min_by_key(|(_, cursor)| **cursor).filter(|_| joinable.len() > 1) {
+            self.spans
+                .values_mut()
+                .filter(|state| joinable.contains_key(&state.intake))
+                .for_each(|state| state.intake = kept);
+            self.reindex(out);
+        }
+    }
+
+    /// Gives each span its part of a block, and says whether the block was history.
+    pub fn append(&mut self, link: Link, count: Count, block: Block, out: &mut Vec<Effect>) -> bool {
+        let Some(intake) = self.intakes.get_mut(&link.intake) else { return false };
+        let Some(before) = intake.accept(link, count, &block, out) else { return false };
+        let (watermark, catching_up) = (block.watermark().clone(), intake.is_catching_up());
+        if !block.is_empty() {
+            *(if catching_up { &mut self.tally.history_in } else { &mut self.tally.live_in }) += block.weight() as u64;
+        }
+        let mut parts = intake.routes.split(block, &before, self.plan.target.map(Version::end_of), &mut self.spans);
+        for span in self.parts.iter().filter(|span| self.spans.get(span).is_some_and(|state| state.blocked.is_some())) {
+            self.transit.insert(*span);
+            self.unfinished.remove(span);
+        }
         for span in &self.unfinished {
-            if self.spans.get(span).is_some_and(|state| state.queue.cursor() < watermark.end()) {
+            let ends = |state: &SpanState| state.intake == link.intake && state.queue.cursor() < watermark.end();
+            if self.spans.get(span).is_some_and(ends) {
                 parts.entry(*span).or_insert_with(|| Block::empty(watermark.clone()));
             }
         }
         for (span, part) in parts {
             let Some(state) = self.spans.get_mut(&span) else { continue };
-            state.queue.push(&part, before.clone(), &self.accounts);
+            state.queue.push(&part, before.clone(), &intake.accounts);
             self.busy.insert(span);
             self.ready.insert(span);
             set(&mut self.unfinished, span, part.outline().is_open());
         }
+        catching_up
     }
 
-    /// Each span's new changes. A block that is all one span's is passed on as it is.
-    fn split(&self, block: Block) -> BTreeMap<SpanId, Block> {
-        let Some((first, last)) = block.outline().range else { return BTreeMap::new() };
-        let target = self.share.plan.target.map(Version::end_of);
-        let route = |table: TableId| {
-            let span = *self.routes.get(&table)?;
-            Some((span, self.spans.get(&span)?.queue.cursor()))
+    pub fn busy_spans(&self) -> impl Iterator<Item = (SpanId, &SpanState)> {
+        self.busy.iter().filter_map(|span| Some((*span, self.spans.get(span)?)))
+    }
+
+    fn is_drained(&self) -> bool {
+        self.draining && self.in_flight.is_empty() && !self.busy_spans().any(|(_, state)| state.owes_transaction())
+    }
+
+    /// Whether somebody is waiting to hear of the subscription's state, which has just changed.
+    pub fn has_news(&mut self) -> bool {
+        let mark = |(span, transit): &(SpanId, Transit)| {
+            (*span, std::mem::discriminant(transit), matches!(transit, Transit::Standby { live: true, .. }))
         };
-        let wanted =
-            |version: Version, cursor: Version| version > cursor && target.is_none_or(|target| version <= target);
-
-        let mut routes = block.outline().tables.iter().map(|table| route(table.id));
-        if let Some(Some((span, cursor))) = routes.next()
-            && routes.all(|other| other.is_some_and(|(other, _)| other == span))
-            && wanted(first, cursor)
-            && wanted(last, cursor)
-        {
-            return BTreeMap::from([(span, block)]);
-        }
-        let mut packers = BTreeMap::<SpanId, Packer>::new();
-        for change in block.changes() {
-            if let Some((span, _)) = route(change.table().id).filter(|(_, cursor)| wanted(change.version(), *cursor)) {
-                packers.entry(span).or_default().push(change);
-            }
-        }
-        packers.into_iter().map(|(span, mut packer)| (span, packer.seal(block.watermark().clone()))).collect()
+        let marks: Vec<_> = self.in_transit().iter().map(mark).collect();
+        std::mem::replace(&mut self.told, marks) != self.told || self.is_drained()
     }
 
-    pub fn open(&mut self, round: Round, dispatcher: Address<ToDispatcher>, replay: Replay) {
-        let Some(state) = self.spans.get_mut(&round.span) else { return };
-        match replay {
-            Replay::Unacknowledged => state.queue.replay_unacknowledged(&self.accounts),
-            Replay::Transactions { held } => state.queue.replay_transactions(held, &self.accounts),
-        }
-        // A sink that gives a batch back while draining has had its last chance.
-        state.consumer = (!self.draining).then_some(Consumer { round, dispatcher, loading: None });
-        self.in_flight.remove(&round.span);
-        self.ready.insert(round.span);
-    }
-
-    pub fn close(&mut self, round: Round) {
-        let Some(state) = self.spans.get_mut(&round.span) else { return };
-        if state.consumer.take_if(|consumer| consumer.round == round).is_some() {
-            state.queue.replay_unacknowledged(&self.accounts);
-            self.in_flight.remove(&round.span);
-        }
-    }
-
-    pub fn ack(&mut self, round: Round, through: Version) {
-        let Some((queue, consumer)) = current(&mut self.spans, round) else { return };
-        self.delivered += queue.ack(through) as u64;
-        set(&mut self.in_flight, round.span, queue.has_in_flight() || consumer.loading.is_some());
-        set(&mut self.busy, round.span, !queue.is_empty());
-    }
-
-    /// Hands out blocks, one from each span in turn, for as long as the quota lasts.
-    pub fn hand_out(&mut self, out: &mut Vec<Effect>) {
-        while let Some(&span) = self.ready.range(SpanId(self.served.0 + 1)..).next().or(self.ready.first()) {
-            let Some(SpanState { queue, consumer: Some(consumer) }) = self.spans.get_mut(&span) else {
-                self.ready.remove(&span);
-                continue;
+    fn in_transit(&mut self) -> Vec<(SpanId, Transit)> {
+        let mut all = Vec::new();
+        self.transit.retain(|span| {
+            let Some(state) = self.spans.get_mut(span) else { return false };
+            let Some(intake) = self.intakes.get(&state.intake) else { return false };
+            let transit = match state.duty.mode {
+                Mode::Standby => Some(intake.warmth()),
+                Mode::Stopping if state.is_in_flight() || state.owes_transaction() && !state.stopped => return true,
+                Mode::Stopping => {
+                    state.stopped = true;
+                    let mut at = state.hold().unwrap_or(intake.watermark()).clone();
+                    self.checkpoint.iter().for_each(|checkpoint| at.advance(checkpoint));
+                    Some(Transit::Stopped(up_to_target(&self.plan, at)))
+                }
+                Mode::Active if state.opening => Some(Transit::Opening),
+                Mode::Active => state.blocked.as_ref().map(|(_, reason)| Transit::Blocked(reason.clone())),
             };
-            let may_go = consumer.loading.is_none() && (!self.draining || queue.is_mid_transaction());
-            let Some(entry) = queue.next_waiting().filter(|_| may_go) else {
-                self.ready.remove(&span);
-                continue;
-            };
-            // The oldest block always proceeds, however large it is and whatever stale batches still hold.
-            let oldest =
-                || (self.in_flight.is_empty() || self.quota.used() == 0).then(|| self.quota.take(entry.weight));
-            let Some(permit) = self.quota.try_take(entry.weight).or_else(oldest) else { return };
-            let round = consumer.round;
-            self.served = span;
-            match &entry.body {
-                Body::Memory { bytes, .. } => {
-                    let bytes = bytes.clone();
-                    self.deliver(round, bytes, permit, out);
-                }
-                Body::Disk(location) => {
-                    out.push(Effect::Read { round, location: location.clone() });
-                    consumer.loading = Some(permit);
-                    self.in_flight.insert(span);
-                }
-                Body::Gone => self.refill(span, out),
-            }
-        }
-    }
-
-    /// The block that was asked of the disk has come, or cannot be had.
-    pub fn loaded(&mut self, round: Round, bytes: Option<Bytes>, out: &mut Vec<Effect>) {
-        let Some((queue, consumer)) = current(&mut self.spans, round) else { return };
-        let Some(permit) = consumer.loading.take() else { return };
-        set(&mut self.in_flight, round.span, queue.has_in_flight());
-        self.ready.insert(round.span);
-        match bytes {
-            Some(bytes) => self.deliver(round, bytes, permit, out),
-            None => self.refill(round.span, out),
-        }
-    }
-
-    fn deliver(&mut self, round: Round, bytes: Bytes, permit: Permit, out: &mut Vec<Effect>) {
-        let Some((queue, consumer)) = current(&mut self.spans, round) else { return };
-        let Some((outline, weight)) = queue.next_waiting().map(|entry| (entry.outline.clone(), entry.weight)) else {
-            return;
-        };
-        let (end, block) = (outline.end(), Block::from_parts(outline, bytes).after(queue.settled()));
-        queue.mark_handed(&self.accounts);
-        self.in_flight.insert(round.span);
-        let mail = ToDispatcher::Deliver { round: round.number, block, end, permit };
-        out.push(Effect::Dispatcher(consumer.dispatcher.clone(), mail));
-
-        // This is what lets a transaction larger than the store through: its replay comes from the source.
-        // Only a host that holds on to its batches gets past the second bound.
-        let (quota, largest) = (self.quota.limit(), self.quota.limit().max(weight));
-        let acknowledged: fn(&mut Queue) = Queue::give_up_acknowledged;
-        for (bound, give_up) in
-            [(quota.saturating_mul(2), acknowledged), (largest.saturating_mul(4), Queue::give_up_in_flight)]
-        {
-            if self.accounts.kept.used() > bound {
-                for span in &self.busy {
-                    self.spans.get_mut(span).into_iter().for_each(|state| give_up(&mut state.queue));
-                }
-            }
-        }
-    }
-
-    /// Has the source send a span's waiting blocks again. The other spans skip what they already have.
-    fn refill(&mut self, span: SpanId, out: &mut Vec<Effect>) {
-        let Some(SpanState { queue, .. }) = self.spans.get_mut(&span) else { return };
-        let Some(mut from) = queue.forget_waiting() else { return };
-        set(&mut self.unfinished, span, queue.is_mid_transaction());
-        set(&mut self.busy, span, !queue.is_empty());
-        from.advance(&self.checkpoint);
-        self.intake.rewind(from, out);
-    }
-
-    pub fn queue(&mut self, span: SpanId) -> Option<(&mut Queue, &Accounts)> {
-        Some((&mut self.spans.get_mut(&span)?.queue, &self.accounts))
-    }
-
-    pub fn busy_queues(&self) -> impl Iterator<Item = (SpanId, &Queue)> {
-        self.busy.iter().filter_map(|span| Some((*span, &self.spans.get(span)?.queue)))
-    }
-
-    pub fn checkpoint(&self) -> &Watermark {
-        &self.checkpoint
-    }
-
-    pub fn is_drained(&self) -> bool {
-        let has_consumer = |span| self.spans.get(&span).is_some_and(|state| state.consumer.is_some());
-        self.draining
-            && self.in_flight.is_empty()
-            && !self.busy_queues().any(|(span, queue)| queue.is_mid_transaction() && has_consumer(span))
+            transit.map(|transit| all.push((*span, transit))).is_some()
+        });
+        all
     }
 
     pub fn heartbeat(&mut self) -> Heartbeat {
-        let held = self.busy_queues().filter_map(|(span, queue)| Some((span, queue.checkpoint()?)));
-        let laggard = held
-            .min_by_key(|(_, held)| held.position)
-            .filter(|(_, held)| held.position <= self.intake.watermark().position);
-        let (waiting, mut checkpoint) = match laggard {
-            Some((span, held)) => (Some((Stage::Sink, Some(span))), held.clone()),
-            None => (self.intake.stage().map(|stage| (stage, None)), self.intake.watermark().clone()),
-        };
-        if let Some(target) = self.share.plan.target.filter(|target| *target < checkpoint.position) {
-            checkpoint = Watermark::at(target);
+        let holding = self.busy.iter().chain(&self.transit).filter_map(|span| Some((*span, self.spans.get(span)?)));
+        let spans = holding.filter(|(_, state)| state.duty.mode != Mode::Standby).filter_map(|(span, state)| {
+            let moving = state.duty.mode == Mode::Stopping || state.opening || state.queue.checkpoint().is_none();
+            Some((state.hold()?, Some((if moving { Stage::Move } else { Stage::Sink }, Some(span)))))
+        });
+        let counted = || self.intakes.values().filter(|intake| intake.feeds_writers());
+        let intakes = counted().map(|intake| (intake.watermark(), intake.stage().map(|stage| (stage, None))));
+        let lowest = spans.chain(intakes).min_by_key(|(held, waiting)| (held.position, waiting.is_none()));
+        let (lowest, waiting) = lowest.map_or((None, None), |(held, waiting)| (Some(held.clone()), waiting));
+        let source_fault = counted().find_map(|intake| intake.fault().cloned());
+        if let Some((checkpoint, lowest)) = self.checkpoint.as_mut().zip(lowest) {
+            checkpoint.advance(&up_to_target(&self.plan, lowest));
         }
-        self.checkpoint.advance(&checkpoint);
         Heartbeat {
+            version: self.version,
             checkpoint: self.checkpoint.clone(),
             delivered: self.delivered,
             waiting,
-            source_fault: self.intake.fault().cloned(),
-            sink_fault: None,
+            transit: self.in_transit(),
+            source_fault,
             drained: self.is_drained(),
+            ..Heartbeat::default()
         }
     }
 }
 
-/// The span's queue and consumer, unless `round` is over.
-fn current(spans: &mut BTreeMap<SpanId, SpanState>, round: Round) -> Option<(&mut Queue, &mut Consumer)> {
-    let SpanState { queue, consumer } = spans.get_mut(&round.span)?;
-    Some((queue, consumer.as_mut().filter(|consumer| consumer.round == round)?))
+fn up_to_target(plan: &Plan, watermark: Watermark) -> Watermark {
+    plan.target.filter(|target| *target < watermark.position).map_or(watermark, Watermark::at)
 }
 
-fn set(spans: &mut BTreeSet<SpanId>, span: SpanId, member: bool) {
+pub(super) fn set(spans: &mut BTreeSet<SpanId>, span: SpanId, member: bool) {
     if member {
         spans.insert(span);
     } else {

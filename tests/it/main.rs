@@ -1,11 +1,15 @@
 //! The one integration-test binary. Tests that need a server are ignored unless `tests/run` starts them.
 
+mod balancing;
 mod cli;
+mod conformance;
 mod crash;
 mod examples;
 mod formats;
 mod kafka;
+mod moves;
 mod postgres;
 mod runtime;
+mod scenarios;
 mod simulation;
 mod support;

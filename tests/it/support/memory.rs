@@ -137,6 +137,10 @@ impl Sink for Recorder {
                 Mood::Panicking => std::panic::resume_unwind(Box::new("the test says so")),
             }
         }
+        // It may have been stuck for so long that its span has gone to another.
+        if !batch.is_current() {
+            return Ok(());
+        }
         let mut state = self.state.lock();
         for change in batch.changes() {
             if state.epochs.get(&change.table().id) != Some(&batch.lease().epoch) {

@@ -1,0 +1,135 @@
+//! The nodes of this process: adding, draining and removing them.
+
+use std::any::Any;
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use super::ControlEventKind;
+use super::coordinator::Hub;
+use crate::config::list;
+use crate::error::{Error, ErrorKind, Result};
+use crate::protocol::{self, Member, NodeId, TICK, ToScheduler};
+
+pub(crate) const MAX_NODES: u32 = 256;
+/// How long a removal waits for the next span to leave.
+const REMOVAL_PATIENCE: Duration = Duration::from_secs(60);
+
+/// Starts a node's actors. They run until the value that it gives is dropped.
+pub(crate) type NodeFactory = Box<dyn Fn(NodeId) -> Result<Box<dyn Any + Send>> + Send + Sync>;
+
+/// It outlives the Coordinator's restarts.
+#[derive(Default)]
+pub(super) struct Members {
+    nodes: BTreeMap<NodeId, (Member, Box<dyn Any + Send>)>,
+    last: u32,
+    version: u64,
+}
+
+impl Members {
+    /// A node's number is never used again.
+    pub fn add(&mut self, factory: &NodeFactory) -> Result<NodeId> {
+        if self.nodes.len() >= MAX_NODES as usize {
+            return Err(Error::config(format!("the process has {MAX_NODES} nodes already"), "remove one first"));
+        }
+        let node = NodeId(self.last + 1);
+        self.nodes.insert(node, (Member { node, draining: false }, factory(node)?));
+        (self.last, self.version) = (node.0, self.version + 1);
+        Ok(node)
+    }
+
+    pub fn ids(&self) -> Vec<NodeId> {
+        self.nodes.keys().copied().collect()
+    }
+
+    pub fn get(&self, node: NodeId) -> Result<Member> {
+        let unknown =
+            || Error::config(format!("there is no node {node}"), format!("use one of {}", list(self.nodes.keys())));
+        self.nodes.get(&node).map(|(member, _)| *member).ok_or_else(unknown)
+    }
+
+    /// Stops every node.
+    pub fn clear(&mut self) {
+        self.nodes.clear();
+    }
+}
+
+impl Hub {
+    pub(super) fn tell_members(&self) {
+        let members = self.authority.members.lock();
+        let mail = ToScheduler::Members {
+            version: members.version,
+            members: members.nodes.values().map(|(member, _)| *member).collect(),
+        };
+        drop(members);
+        self.send(&protocol::scheduler(), mail);
+    }
+
+    fn changed(&self, node: NodeId, what: &str) {
+        self.authority.members.lock().version += 1;
+        self.services().board.emit(ControlEventKind::Node { node, what: what.to_owned() });
+        self.tell_members();
+    }
+
+    pub fn add_node(&self) -> Result<NodeId> {
+        let node = self.authority.members.lock().add(&self.services().start_node)?;
+        self.changed(node, "the host added it");
+        Ok(node)
+    }
+
+    pub fn set_draining(&self, node: NodeId, draining: bool) -> Result<()> {
+        let mut members = self.authority.members.lock();
+        if members.get(node)?.draining == draining {
+            return Ok(());
+        }
+        if draining && members.nodes.values().all(|(other, _)| other.node == node || other.draining) {
+            let cause = format!("{node} is the last node that is not draining, so its spans have nowhere to go");
+            return Err(Error::config(cause, "add a node first, or undrain another"));
+        }
+        members.nodes.entry(node).and_modify(|(member, _)| member.draining = draining);
+        drop(members);
+        self.changed(node, if draining { "the host is draining it" } else { "the host has stopped draining it" });
+        Ok(())
+    }
+
+    pub async fn remove_node(&self, node: NodeId) -> Result<()> {
+        self.set_draining(node, true)?;
+        let (board, clock) = (&self.services().board, self.env.clock());
+        let (mut fewest, mut since) = (usize::MAX, clock.now());
+        loop {
+            self.unless_closing(async { Ok(tokio::time::sleep(TICK).await) }).await?;
+            if !self.authority.members.lock().get(node)?.draining {
+                return Err(Error::new(ErrorKind::Interrupted, format!("{node} was undrained meanwhile"), "try again"));
+            }
+            // Counted where the Maintainers publish them, because a node that is dead reports nothing.
+            let owned: usize =
+                board.spans.iter().map(|spans| spans.values().filter(|span| span.node == node).count()).sum();
+            let moving = board
+                .moves()
+                .iter()
+                .filter(|it| it.outcome.is_none() && it.from.iter().chain(&it.to).any(|n| *n == node))
+                .count();
+            if owned + moving == 0 {
+                break;
+            } else if owned < fewest {
+                (fewest, since) = (owned, clock.now());
+            } else if clock.now() >= since + REMOVAL_PATIENCE {
+                let mut objections: Vec<_> = board
+                    .nodes
+                    .iter()
+                    .filter_map(|it| Some(format!("{}: {}", it.id, it.objection.as_ref()?)))
+                    .collect();
+                objections.sort();
+                let cause =
+                    format!("{node} still has {owned} spans after {REMOVAL_PATIENCE:?} ({})", objections.join("; "));
+                return Err(Error::new(
+                    ErrorKind::Unavailable,
+                    cause,
+                    "add a node, or look at its moves; it goes on draining",
+                ));
+            }
+        }
+        self.authority.members.lock().nodes.remove(&node);
+        self.changed(node, "the host removed it");
+        Ok(())
+    }
+}

@@ -1,0 +1,269 @@
+//! What a Maintainer has told each node to do, and what each has answered.
+//!
+//! A heartbeat speaks only for the assignment under which it was computed. So a span that was activated since then
+//! holds the checkpoint at its own start, however far that node has come with its other spans.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::actor::{Backoff, Time};
+use crate::change::{Epoch, Span, SpanId, Watermark};
+use crate::error::{Class, Error};
+use crate::protocol::{Assignment, Duty, Heartbeat, Mode, NodeId, Plan, Stage, Transit};
+
+/// A rebuilt sink that has nothing to write counts as mended after this long.
+const PROBATION: Duration = Duration::from_secs(2);
+
+#[derive(Default)]
+pub(super) struct Grant {
+    pub duties: BTreeMap<SpanId, Duty>,
+    pub version: Epoch,
+    sink: Epoch,
+    /// The duties have changed since they were last sent.
+    dirty: bool,
+    /// The one with the highest version, and the highest checkpoint under that.
+    pub heartbeat: Option<Heartbeat>,
+    /// The lowest start of the spans that the heartbeat does not speak for, and whether it speaks for any.
+    unconfirmed: Option<Watermark>,
+    confirmed: bool,
+    pub silent_ticks: u32,
+    /// For how many ticks it has not confirmed its assignment.
+    pub behind_ticks: u32,
+    /// The sink's last fault, until the node has made progress since.
+    pub fault: Option<Error>,
+    built: Time,
+    pub rebuild_at: Option<Time>,
+    backoff: Backoff,
+}
+
+impl Grant {
+    /// How far the span has been delivered, as far as is known.
+    pub fn progress(&self, duty: &Duty) -> Watermark {
+        let mut progress = duty.start.clone();
+        let heartbeat = self.heartbeat.as_ref().filter(|heartbeat| duty.counts_in(heartbeat.version));
+        heartbeat
+            .and_then(|heartbeat| heartbeat.checkpoint.as_ref())
+            .inspect(|checkpoint| progress.advance(checkpoint));
+        progress
+    }
+
+    /// What the node holds the changefeed's checkpoint to, and whether that waits for it to take up a span.
+    pub fn hold(&self) -> Option<(&Watermark, bool)> {
+        let reported =
+            self.heartbeat.as_ref().and_then(|heartbeat| heartbeat.checkpoint.as_ref()).filter(|_| self.confirmed);
+        let holds =
+            self.unconfirmed.iter().map(|start| (start, true)).chain(reported.map(|checkpoint| (checkpoint, false)));
+        holds.min_by_key(|(held, _)| held.position)
+    }
+
+    /// The heartbeat, if it was computed under an assignment that was made after `epoch`.
+    pub fn heartbeat_after(&self, epoch: Epoch) -> Option<&Heartbeat> {
+        self.heartbeat.as_ref().filter(|heartbeat| heartbeat.version > epoch)
+    }
+
+    pub fn is_behind(&self) -> bool {
+        self.heartbeat.as_ref().is_none_or(|heartbeat| heartbeat.version < self.version)
+    }
+
+    fn recount(&mut self) {
+        let version = self
+            .heartbeat
+            .as_ref()
+            .filter(|heartbeat| heartbeat.checkpoint.is_some())
+            .map(|heartbeat| heartbeat.version);
+        let is_confirmed = |duty: &&Duty| version.is_some_and(|version| duty.counts_in(version));
+        let writing = || self.duties.values().filter(|duty| duty.mode != Mode::Standby);
+        self.confirmed = writing().any(|duty| is_confirmed(&duty));
+        self.unconfirmed = writing()
+            .filter(|duty| !is_confirmed(duty))
+            .map(|duty| &duty.start)
+            .min_by_key(|start| start.position)
+            .cloned();
+    }
+
+    /// The starts are brought up to date, in case the node has lost all that it had.
+    pub fn assignment(&self, plan: &Arc<Plan>, checkpoint: &Watermark) -> Assignment {
+        let renew = |duty: &Duty| {
+            let mut start = self.progress(duty);
+            start.advance(checkpoint);
+            Duty { start, ..duty.clone() }
+        };
+        Assignment {
+            plan: plan.clone(),
+            version: self.version,
+            sink: self.sink,
+            duties: self.duties.values().map(renew).collect(),
+        }
+    }
+}
+
+impl Heartbeat {
+    pub(super) fn transit_of(&self, span: SpanId) -> Option<&Transit> {
+        self.transit.iter().find(|(id, _)| *id == span).map(|(_, transit)| transit)
+    }
+}
+
+pub(super) struct Roster {
+    pub grants: BTreeMap<NodeId, Grant>,
+    /// The changefeed's. Every span has been delivered up to here.
+    pub checkpoint: Watermark,
+    pub delivered: u64,
+    /// The last one used, and the end of those that were reserved.
+    epoch: Epoch,
+    end: u64,
+    last_span: u64,
+}
+
+impl Roster {
+    pub fn new(epochs: &Range<u64>, checkpoint: Watermark, spans: usize) -> Self {
+        Self {
+            grants: BTreeMap::new(),
+            checkpoint,
+            delivered: 0,
+            epoch: Epoch(epochs.start),
+            end: epochs.end,
+            last_span: spans as u64,
+        }
+    }
+
+    pub fn epoch(&self) -> Epoch {
+        self.epoch
+    }
+
+    pub fn next_epoch(&mut self) -> Epoch {
+        // The supervisor then starts a Maintainer with a new range, which adopts the spans.
+        assert!(self.epoch.0 + 1 < self.end, "the reserved epochs are used up");
+        self.epoch.0 += 1;
+        self.epoch
+    }
+
+    pub fn next_span(&mut self) -> SpanId {
+        self.last_span += 1;
+        SpanId(self.last_span)
+    }
+
+    /// The spans that are being written, with their nodes.
+    pub fn owned(&self) -> impl Iterator<Item = (NodeId, &Duty)> {
+        let duties = self.grants.iter().flat_map(|(node, grant)| grant.duties.values().map(|duty| (*node, duty)));
+        duties.filter(|(_, duty)| duty.mode != Mode::Standby)
+    }
+
+    pub fn owner(&self, span: SpanId) -> Option<(NodeId, &Duty)> {
+        let mut duties = self.grants.iter().filter_map(|(node, grant)| Some((*node, grant.duties.get(&span)?)));
+        duties.find(|(_, duty)| duty.mode != Mode::Standby)
+    }
+
+    pub fn progress(&self, node: NodeId, span: SpanId) -> Watermark {
+        let mut progress = self.checkpoint.clone();
+        self.grants
+            .get(&node)
+            .and_then(|grant| Some(grant.progress(grant.duties.get(&span)?)))
+            .inspect(|own| progress.advance(own));
+        progress
+    }
+
+    /// The node's duties, to be changed. The next [`flush`](Self::flush) tells it.
+    pub fn edit(&mut self, node: NodeId) -> &mut BTreeMap<SpanId, Duty> {
+        let sink = if self.grants.contains_key(&node) { self.epoch } else { self.next_epoch() };
+        let grant = self.grants.entry(node).or_insert_with(|| Grant { sink, ..Grant::default() });
+        grant.dirty = true;
+        &mut grant.duties
+    }
+
+    /// Has the node keep a span from `start`, whatever it had of it before.
+    pub fn give(&mut self, node: NodeId, span: Arc<Span>, mode: Mode, start: Watermark) {
+        let epoch = self.next_epoch();
+        self.edit(node).insert(span.id, Duty { span, mode, tenure: epoch, epoch, start, delivered: Vec::new() });
+    }
+
+    /// Has the node write a span that it keeps, from `start` and under a new epoch.
+    pub fn activate(&mut self, node: NodeId, span: SpanId, start: &Watermark) -> Option<&mut Duty> {
+        let (epoch, checkpoint) = (self.next_epoch(), self.checkpoint.clone());
+        let duty = self.edit(node).get_mut(&span)?;
+        (duty.mode, duty.epoch) = (Mode::Active, epoch);
+        duty.start.advance(start);
+        duty.start.advance(&checkpoint);
+        Some(duty)
+    }
+
+    pub fn set_mode(&mut self, node: NodeId, span: SpanId, mode: Mode) {
+        self.edit(node).entry(span).and_modify(|duty| duty.mode = mode);
+    }
+
+    /// Takes over a duty that an earlier Maintainer gave. One that was stopping goes on: nobody has replaced it.
+    pub fn adopt(&mut self, node: NodeId, sink: Epoch, mut duty: Duty) {
+        self.last_span = self.last_span.max(duty.span.id.0);
+        duty.mode = Mode::Active;
+        duty.start.advance(&self.checkpoint);
+        let grant = self.grants.entry(node).or_insert_with(|| Grant { sink, dirty: true, ..Grant::default() });
+        grant.duties.insert(duty.span.id, duty);
+    }
+
+    /// Has the node build a new sink, and open its spans on that under new epochs.
+    pub fn rebuild(&mut self, node: NodeId, now: Time) {
+        let epoch = self.next_epoch();
+        let Some(grant) = self.grants.get_mut(&node) else { return };
+        let mut duties = std::mem::take(&mut grant.duties);
+        for duty in duties.values_mut().filter(|duty| duty.mode == Mode::Active) {
+            (duty.start, duty.epoch) = (grant.progress(duty), epoch);
+        }
+        (grant.duties, grant.sink, grant.dirty, grant.built, grant.rebuild_at) = (duties, epoch, true, now, None);
+    }
+
+    /// The assignments that have changed. A node that is left with nothing is told so, and forgotten.
+    pub fn flush(&mut self, plan: &Arc<Plan>) -> Vec<(NodeId, Assignment)> {
+        let dirty: Vec<_> = self.grants.iter().filter(|(_, grant)| grant.dirty).map(|(node, _)| *node).collect();
+        let mut assignments = Vec::new();
+        for node in dirty {
+            let version = self.next_epoch();
+            let Some(grant) = self.grants.get_mut(&node) else { continue };
+            (grant.version, grant.dirty, grant.behind_ticks) = (version, false, 0);
+            grant.recount();
+            assignments.push((node, grant.assignment(plan, &self.checkpoint)));
+            if grant.duties.is_empty() {
+                self.grants.remove(&node);
+            }
+        }
+        assignments
+    }
+
+    pub fn hear(&mut self, node: NodeId, mut heartbeat: Heartbeat, now: Time, random: &mut fastrand::Rng) {
+        let Some(grant) = self.grants.get_mut(&node) else {
+            // It was given up for lost, or has missed the end of its assignment.
+            self.edit(node);
+            return;
+        };
+        let last = grant.heartbeat.as_ref();
+        // One from before the present sink may be from a node that has been cut off since.
+        if heartbeat.version < grant.sink || last.is_some_and(|last| heartbeat.version < last.version) {
+            return;
+        }
+        let same_version = last.filter(|last| last.version == heartbeat.version);
+        if let Some((checkpoint, known)) =
+            heartbeat.checkpoint.as_mut().zip(same_version.and_then(|last| last.checkpoint.as_ref()))
+        {
+            checkpoint.advance(known);
+        }
+        let gained = heartbeat.delivered.saturating_sub(last.map_or(0, |last| last.delivered));
+        heartbeat.delivered = heartbeat.delivered.max(last.map_or(0, |last| last.delivered));
+        let waits_for_sink = matches!(heartbeat.waiting, Some((Stage::Sink, _)));
+        if let Some(error) = &heartbeat.sink_fault {
+            if error.class() == Class::Retry && grant.rebuild_at.is_none() {
+                tracing::warn!(%node, %error, "the sink failed; rebuilding it");
+                grant.rebuild_at = Some(now + grant.backoff.next(random));
+            }
+            grant.fault = Some(error.clone());
+        } else if grant.rebuild_at.is_none() && (gained > 0 || !waits_for_sink && now >= grant.built + PROBATION) {
+            grant.fault = None;
+            grant.backoff.reset();
+        }
+        let recount = same_version.is_none();
+        self.delivered += gained;
+        (grant.heartbeat, grant.silent_ticks) = (Some(heartbeat), 0);
+        if recount {
+            grant.recount();
+        }
+    }
+}

@@ -1,0 +1,59 @@
+//! What a store tells the Scheduler: the node's load over all changefeeds, and each span's traffic.
+
+use super::Store;
+use super::gauge::rate;
+use super::intake::Room;
+use super::subscription::Subscription;
+use crate::actor::Time;
+use crate::protocol::{Mode, NodeStatus, SpanTraffic, ToScheduler};
+
+impl Store {
+    pub(super) fn load(&mut self, now: Time) -> NodeStatus {
+        let (second, period) = (self.gauge.total(), now.saturating_sub(std::mem::replace(&mut self.reported, now)));
+        let mut catch_ups = Vec::new();
+        for Subscription { plan, intakes, .. } in self.subscriptions.values_mut() {
+            catch_ups.extend(intakes.values_mut().filter_map(|intake| intake.report(&plan.run.changefeed, period)));
+        }
+        let changefeeds = |test: &dyn Fn(&Subscription) -> bool| {
+            self.subscriptions.values().filter(|s| test(s)).map(|s| s.plan.run.changefeed.to_string()).collect()
+        };
+        NodeStatus {
+            spans: self.subscriptions.values().map(|subscription| subscription.spans.len()).sum(),
+            changefeeds: changefeeds(&|_| true),
+            runs: self.subscriptions.values().map(|subscription| subscription.plan.run.clone()).collect(),
+            input_rate: rate(second.live_in + second.history_in, second.period),
+            output_rate: rate(second.out, second.period),
+            utilization: second.utilization(),
+            memory_bytes: self.terms.memory.used(),
+            memory_budget: self.terms.memory.limit(),
+            write_backlog_bytes: self.spilling.iter().map(|spill| spill.bytes.len()).sum(),
+            disk_bytes: self.disk.bytes().used(),
+            // A disk that is merely full rests for one tick at a time.
+            disk_failing: self.disk_rest > 1,
+            initializing: self.intakes().filter(|intake| intake.is_initializing()).count(),
+            catch_ups,
+            detached: changefeeds(&|s| s.intakes.values().any(|intake| matches!(intake.room(), Room::Detached(_)))),
+            sink_latency: second.sink_latency,
+            sink_errors: changefeeds(&|subscription| subscription.sink_failing),
+            ..NodeStatus::idle(self.terms.node)
+        }
+    }
+
+    /// The sample, if an interval has just ended.
+    pub(super) fn traffic(&mut self, now: Time) -> Option<ToScheduler> {
+        let number = |time: Time| (time.as_nanos() / self.sample_interval.as_nanos().max(1)) as u64;
+        let sample = Some(number(now)).filter(|sample| *sample > number(self.sampled))?;
+        let (period, mut spans) = (now.saturating_sub(std::mem::replace(&mut self.sampled, now)), Vec::new());
+        for subscription in self.subscriptions.values_mut() {
+            let mut traffic = std::mem::take(&mut subscription.tally.traffic);
+            subscription.parts.iter().for_each(|part| _ = traffic.entry(*part).or_default());
+            for (span, (bytes, keyless)) in traffic {
+                if let Some(state) = subscription.spans.get(&span).filter(|state| state.duty.mode != Mode::Standby) {
+                    let (plan, span) = (subscription.plan.clone(), state.duty.span.clone());
+                    spans.push(SpanTraffic { plan, span, rate: rate(bytes, period), keyed: !keyless });
+                }
+            }
+        }
+        Some(ToScheduler::Traffic { node: self.terms.node, sample, spans })
+    }
+}
