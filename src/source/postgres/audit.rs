@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, HashSet};
 use serde::{Deserialize, Serialize};
 
 use super::catalog::{Node, Publication, Survey, Tree, oid};
-use super::fault::{Outcome, START_OVER, needs_copy};
+use super::fault::{Outcome, RELOAD_TABLE, needs_copy};
 use super::partition::{brought_rows, departed};
 use super::publication;
 use super::server::Server;
@@ -112,7 +112,7 @@ pub async fn audit(server: &Server, captures: &[Capture]) -> Outcome<Vec<Finding
         let gone = streamed.get(&tree.root.id).into_iter().flatten().find(|(id, _)| !tree.partitions.contains_key(id));
         let verdict = if let Some(error) = survey.key_obstacle(tree) {
             keyless.push(tree);
-            let remedy = format!("{}. Then {START_OVER}", error.remedy());
+            let remedy = format!("{}. Either way its changes now have a gap: {RELOAD_TABLE}", error.remedy());
             Err(Error::new(error.kind(), error.cause(), remedy))
         } else if let Some((_, partition)) = gone {
             Err(departed(partition, &tree.root.name()))

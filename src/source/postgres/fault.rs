@@ -18,9 +18,12 @@ pub mod state {
     pub const NOT_ACCEPTING: &str = "57P03";
 }
 
-/// What to do once a changefeed has missed changes.
-pub const START_OVER: &str =
-    "remove the changefeed, reload its target from the source, and create it again with --snapshot never";
+/// What to do once one table has missed changes.
+pub const RELOAD_TABLE: &str = "exclude the table from the filter and resume. To carry it again, copy its rows \
+                                yourself, then include it once more with snapshot \"never\"";
+/// What to do once all may have.
+const START_OVER: &str =
+    "remove the changefeed, reload its target from the source, and create it again with snapshot \"never\"";
 
 /// What a statement was for. One SQLSTATE has different remedies in each.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -143,5 +146,5 @@ pub fn gap(cause: String) -> Error {
 }
 
 pub fn needs_copy(cause: String) -> Error {
-    Error::new(ErrorKind::NeedsCopy, cause, START_OVER)
+    Error::new(ErrorKind::NeedsCopy, cause, RELOAD_TABLE)
 }

@@ -22,6 +22,8 @@ mod server;
 mod settings;
 mod slot;
 mod stream;
+#[cfg(test)]
+mod tests;
 mod tls;
 mod types;
 mod value;

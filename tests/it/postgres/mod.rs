@@ -1,4 +1,12 @@
 //! The PostgreSQL source against real servers.
 
+mod changefeeds;
+mod connecting;
+mod copying;
+mod history;
+mod objects;
+mod partitions;
+mod publishing;
 mod reader;
 mod streaming;
+mod types;
