@@ -140,6 +140,10 @@ impl Decoder {
         if !layout.breaks.is_empty() && std::mem::replace(reported, position) != position {
             self.broken.extend(layout.breaks.iter().map(|(table, error)| broken(*table, position, error.clone())));
         }
+        // A row with half a key must reach nobody.
+        if layout.breaks.iter().any(|(table, _)| *table == layout.table.id) {
+            return Ok(true);
+        }
         let op = match kind {
             RowKind::Insert => Op::Insert,
             RowKind::Update => Op::Update,

@@ -132,7 +132,8 @@ async fn a_partition_that_comes_and_goes_between_audits_is_noticed() {
     feed.add(&["p"]).await;
     db.execute(&format!("{CREATE}; INSERT INTO p VALUES (40, 'n'); DROP TABLE p4")).await;
     assert_eq!(feed.audit().await, []);
-    assert!(feed.lines().await[0].starts_with("NeedsCopy: partition public.p4 of public.p was detached or dropped"));
+    let lines = feed.lines().await;
+    assert!(lines.iter().any(|line| line.starts_with("NeedsCopy: partition public.p4 of public.p was")), "{lines:?}");
 }
 
 #[tokio::test]

@@ -264,3 +264,24 @@ async fn other_encodings_arrive_as_text_or_else_as_bytes() {
         assert_eq!(feed.lines().await, [format!("insert t (*id=1 v={expected})")]);
     }
 }
+
+#[tokio::test]
+#[ignore = "needs servers: tests/run"]
+async fn a_key_that_gains_a_generated_column_never_arrives_in_part() {
+    let db = database(TABLE).await;
+    let mut feed = Feed::start(&db, &["t"]).await;
+    db.execute(
+        "ALTER TABLE t DROP CONSTRAINT t_pkey, ADD g int GENERATED ALWAYS AS (v) STORED, ADD PRIMARY KEY (id, g)",
+    )
+    .await;
+    db.execute("INSERT INTO t VALUES (1, 1), (1, 2)").await;
+    if db.version().await < 18 {
+        assert_eq!(
+            feed.lines().await,
+            ["NeedsCopy: the key of public.t has the generated column g, which is not sent"]
+        );
+        feed.assert_broken(tidemill::ErrorKind::Prerequisite, &["generated column g"]).await;
+    } else {
+        assert_eq!(feed.lines().await, ["insert t (*id=1 v=1 *g=1)", "insert t (*id=1 v=2 *g=2)"]);
+    }
+}
