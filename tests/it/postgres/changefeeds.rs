@@ -11,7 +11,7 @@ use crate::support::postgres::{Database, PrivateServer};
 use crate::support::{PATIENCE, eventually};
 
 fn builder(folder: &Path) -> Builder {
-    Runtime::builder().data_dir(folder).source("postgres", tidemill::postgres::source)
+    Runtime::builder().data_dir(folder)
 }
 
 fn changefeed(id: &str, db: &Database, table: &str) -> Changefeed {

@@ -139,7 +139,7 @@ async fn each_sslmode_checks_what_it_promises() {
     let files = tempfile::tempdir().unwrap();
     let folder = files.path();
     certify(folder, "ca", "authority", "sha256", None);
-    certify(folder, "own", "stranger", "sha256", None);
+    certify(folder, "own", "stranger", "sha512", None);
     certify(folder, "server", "server", "sha384", Some("ca"));
     certify(folder, "client", db.name(), "sha256", Some("ca"));
     let install = |server: &PrivateServer, from: &str, to: &str| {
