@@ -153,7 +153,11 @@ async fn log_in((mut connection, binding): Channel, host: &Host, purpose: Purpos
         match connection.inbox.next().await? {
             (b'R', request) => {
                 let answer = login.answer(request)?;
-                connection.outbox.send(|out| Ok(out.unsplit(answer))).await?;
+                let write = |out: &mut BytesMut| {
+                    *out = answer;
+                    Ok(())
+                };
+                connection.outbox.send(write).await?;
             }
             (b'E', body) => return Err(Fault::from_server(body, step, &settings)),
             (b'S', body) => match String::from_utf8_lossy(body).trim_end_matches('\0').split_once('\0') {

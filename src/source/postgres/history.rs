@@ -27,7 +27,7 @@ pub async fn slot_state(sql: &mut Connection, name: &str) -> Outcome<Option<Slot
                coalesce(wal_status = 'lost' OR to_jsonb(s) ->> 'invalidation_reason' IS NOT NULL, false) AS invalidated,
                coalesce(plugin = 'pgoutput' AND database = current_database(), false) AS fits
         FROM pg_replication_slots s WHERE slot_name = $1";
-    Ok(sql.query(query, &[&name]).await?.pop())
+    Ok(sql.query(query, &[name]).await?.pop())
 }
 
 pub fn unfit(slot: &str) -> Error {

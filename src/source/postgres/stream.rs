@@ -21,10 +21,10 @@ use crate::source::{ChangeStream, Event};
 // those sends. So a stream that is behind pauses whenever it has emptied its socket.
 
 /// A message sent this long after its commit is backlog. It must exceed the pause, which would else feed itself.
-const BACKLOG_MICROS: i64 = 50_000;
+const BACKLOG_MICROS: i64 = 100_000;
 /// A read smaller than this has emptied the socket.
 const SMALL_READ_BYTES: usize = 32 << 10;
-const BACKLOG_PAUSE: Duration = Duration::from_millis(20);
+const BACKLOG_PAUSE: Duration = Duration::from_millis(50);
 
 /// Watermarks that bring no change come with every commit anywhere on the server. They are passed on this often.
 const BARE_WATERMARK_EVERY: Duration = Duration::from_millis(10);
