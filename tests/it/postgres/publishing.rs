@@ -203,3 +203,14 @@ async fn named_objects_that_would_lose_changes_are_refused() {
     }
     assert_eq!(db.slots().await, [""; 0]);
 }
+
+#[tokio::test]
+#[ignore = "needs servers: tests/run"]
+async fn the_audit_that_finds_a_lost_key_unpublishes_the_table() {
+    let db = database(TABLE).await;
+    let mut feed = Feed::start(&db, &["t"]).await;
+    db.execute("INSERT INTO t VALUES (1, 1); ALTER TABLE t DROP CONSTRAINT t_pkey").await;
+    assert!(db.client().batch_execute("UPDATE t SET v = 2").await.is_err());
+    feed.assert_broken(Prerequisite, &["public.t has no primary key"]).await;
+    assert_eq!(db.column("UPDATE t SET v = 2 RETURNING v").await, ["2"]);
+}
