@@ -26,7 +26,7 @@ pub struct Args {
     #[command(flatten)]
     source: SourceArgs,
     /// Only those of the data directory with this id
-    #[arg(long, value_name = "ID")]
+    #[arg(long, value_name = "ID", value_parser = clap::builder::NonEmptyStringValueParser::new())]
     owner: Option<String>,
     /// JSON instead of a table
     #[arg(long)]
@@ -44,7 +44,7 @@ pub async fn run(command: Command) -> Result<()> {
         ));
     }
     if let Command::List(_) = command {
-        let found = list(&uri, owner).await?;
+        let found = postgres::leftovers(&uri, owner).await?;
         show(match (args.json, found.is_empty()) {
             (true, _) => serde_json::json!({ "total": found.len(), "items": found }).to_string(),
             (false, true) => "Tidemill has nothing on this source.".to_owned(),
@@ -52,7 +52,7 @@ pub async fn run(command: Command) -> Result<()> {
         });
         return Ok(());
     }
-    let cleanup = postgres::cleanup(&uri).await?;
+    let cleanup = postgres::cleanup(&uri, owner).await?;
     show(match (args.json, cleanup.removed.is_empty()) {
         (true, _) => serde_json::json!(cleanup).to_string(),
         (false, true) => "Removed nothing.".to_owned(),
@@ -63,12 +63,6 @@ pub async fn run(command: Command) -> Result<()> {
     }
     let cause = format!("still in use, and so kept: {}", names(&cleanup.kept));
     Err(Error::new(ErrorKind::Prerequisite, cause, "stop the Tidemill that uses them, then run this again"))
-}
-
-async fn list(uri: &Uri, owner: Option<&str>) -> Result<Vec<Leftover>> {
-    let mut found = postgres::leftovers(uri).await?;
-    found.retain(|leftover| owner.is_none_or(|owner| leftover.owner == owner));
-    Ok(found)
 }
 
 fn names(leftovers: &[Leftover]) -> String {
@@ -99,7 +93,7 @@ fn table(leftovers: &[Leftover]) -> String {
 
 /// Says what a durable run leaves on its source, and how to remove that.
 pub async fn tell_what_remains(source: &Uri, owner: &str, data_dir: &Path) {
-    let remains = match tokio::time::timeout(FAREWELL_LIMIT, list(source, Some(owner))).await {
+    let remains = match tokio::time::timeout(FAREWELL_LIMIT, postgres::leftovers(source, Some(owner))).await {
         Ok(Ok(found)) if found.is_empty() => return,
         Ok(Ok(found)) => names(&found),
         _ => format!("the slot and the publication named tidemill_{owner}_…"),

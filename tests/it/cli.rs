@@ -237,7 +237,8 @@ async fn a_durable_run_resumes_and_its_traces_can_be_removed() {
     let listed: Value = bench.source("list", &["--json"]).await.succeeded().changes().remove(0);
     assert_eq!((&listed["total"], &listed["items"][0]["name"]), (&json!(2), &json!(slot)));
     assert!(bench.source("list", &[]).await.succeeded().stdout.contains(" of WAL"));
-    bench.source("cleanup", &[]).await.succeeded();
+    assert_eq!(bench.source("cleanup", &["--owner", "0123456789ab"]).await.succeeded().stdout, "Removed nothing.\n");
+    bench.source("cleanup", &["--owner", listed["items"][0]["owner"].as_str().unwrap()]).await.succeeded();
     assert_eq!(bench.left_on_source().await, [""; 0]);
 
     // What is committed now is in no slot, and the run says so instead of starting over.

@@ -64,25 +64,25 @@ pub struct Cleanup {
     pub kept: Vec<Leftover>,
 }
 
-/// Lists what Tidemill has created in the URI's database. It changes nothing.
-pub async fn leftovers(uri: &Uri) -> Result<Vec<Leftover>> {
+/// Lists what Tidemill has created in the URI's database, for one owner or for all. It changes nothing.
+pub async fn leftovers(uri: &Uri, owner: Option<&str>) -> Result<Vec<Leftover>> {
     let mut sql = connect(&Arc::new(Settings::parse(uri)?), Purpose::Sql).await.map_err(Fault::into_error)?;
-    let found = list(&mut sql).await;
+    let found = list(&mut sql, owner).await;
     sql.close().await;
     found.map_err(Fault::into_error)
 }
 
-/// Drops what Tidemill has created in the URI's database, except for owners that are running.
+/// Drops what Tidemill has created in the URI's database, for one owner or for all, except those that are running.
 ///
 /// A stopped changefeed whose slot is dropped cannot resume.
-pub async fn cleanup(uri: &Uri) -> Result<Cleanup> {
-    clean(Arc::new(Settings::parse(uri)?)).await.map_err(Fault::into_error)
+pub async fn cleanup(uri: &Uri, owner: Option<&str>) -> Result<Cleanup> {
+    clean(Arc::new(Settings::parse(uri)?), owner).await.map_err(Fault::into_error)
 }
 
-async fn clean(settings: Arc<Settings>) -> Outcome<Cleanup> {
+async fn clean(settings: Arc<Settings>, only: Option<&str>) -> Outcome<Cleanup> {
     let mut sql = connect(&settings, Purpose::Sql).await?;
     let mut by_owner: BTreeMap<String, Vec<Leftover>> = BTreeMap::new();
-    for leftover in list(&mut sql).await? {
+    for leftover in list(&mut sql, only).await? {
         by_owner.entry(leftover.owner.clone()).or_default().push(leftover);
     }
     let mut cleanup = Cleanup::default();
@@ -101,7 +101,7 @@ pub(super) async fn sweep(server: &Server, sql: &mut Connection) {
     let orphaned = |object: &Leftover| {
         object.temporary && !object.active && server.settings.publication.as_ref() != Some(&object.name)
     };
-    for orphan in list(sql).await.unwrap_or_default().into_iter().filter(orphaned) {
+    for orphan in list(sql, None).await.unwrap_or_default().into_iter().filter(orphaned) {
         if let Err(fault) = remove(sql, &orphan.owner, std::slice::from_ref(&orphan)).await {
             tracing::debug!(error = %fault.into_error(), name = orphan.name, "cannot drop an orphaned publication");
         }
@@ -109,7 +109,7 @@ pub(super) async fn sweep(server: &Server, sql: &mut Connection) {
 }
 
 /// Slots come first, which is the order to drop them in.
-async fn list(sql: &mut Connection) -> Outcome<Vec<Leftover>> {
+async fn list(sql: &mut Connection, only: Option<&str>) -> Outcome<Vec<Leftover>> {
     let query = "
         SELECT kind, name, owner, temporary, retained_bytes, tables,
                bool_or(in_use) OVER (PARTITION BY owner) OR hashtextextended($1 || owner, 0) IN (
@@ -127,8 +127,8 @@ async fn list(sql: &mut Connection) -> Outcome<Vec<Leftover>> {
             FROM pg_publication p
         ) object(kind, name, in_use, temporary, retained_bytes, tables),
         substring(name FROM '^' || $1 || '([0-9a-f]{12})(?:_[0-9]+){1,2}$') owner
-        WHERE owner IS NOT NULL ORDER BY owner, kind DESC, name";
-    sql.query(query, &[PREFIX, TEMPORARY]).await
+        WHERE owner IS NOT NULL AND $3 IN ('', owner) ORDER BY owner, kind DESC, name";
+    sql.query(query, &[PREFIX, TEMPORARY, only.unwrap_or_default()]).await
 }
 
 /// Drops an owner's objects unless it is running. Holding its lock keeps it from starting meanwhile.

@@ -52,7 +52,7 @@ async fn a_capture_sweeps_the_publications_of_dead_temporary_owners_only() {
     let _running = start("00000000000a", false).await;
     drop((start("00000000000b", true).await, start("00000000000c", false).await));
     let uri = db.uri().parse().unwrap();
-    let active = async || leftovers(&uri).await.unwrap().iter().filter(|object| object.active).count();
+    let active = async || leftovers(&uri, None).await.unwrap().iter().filter(|object| object.active).count();
     eventually("two owners have gone", async || (active().await == 2).then_some(())).await;
     assert_eq!(db.publications().await.len(), 3);
 
@@ -72,7 +72,7 @@ async fn cleanup_removes_what_stopped_owners_left_and_nothing_else() {
     db.execute("INSERT INTO t SELECT generate_series(1, 1000)").await;
 
     let uri = db.uri().parse().unwrap();
-    let found = leftovers(&uri).await.unwrap();
+    let found = leftovers(&uri, None).await.unwrap();
     let summary: Vec<_> = found.iter().map(|object| (object.kind, object.owner.as_str(), object.active)).collect();
     let (slot, publication) = (LeftoverKind::Slot, LeftoverKind::Publication);
     let running = "00000000000a";
@@ -83,7 +83,7 @@ async fn cleanup_removes_what_stopped_owners_left_and_nothing_else() {
     assert!(found[2].retained_bytes > 50_000 && !found[2].temporary);
     assert_eq!(found[3].tables, ["public.t"]);
 
-    let done = cleanup(&uri).await.unwrap();
+    let done = cleanup(&uri, None).await.unwrap();
     assert_eq!((done.removed.len(), done.kept.len(), done.removed[0].owner.as_str()), (2, 2, OWNER));
     assert_eq!((db.slots().await.len(), db.publications().await.len(), elsewhere.slots().await.len()), (1, 2, 1));
 }
