@@ -221,6 +221,16 @@ impl<R: Role> Supervised<R> {
         }
     }
 
+    /// Not `run_interval`, which makes up for a pause with a burst of ticks and so would expire every lease at once.
+    fn await_tick(context: &mut Context<Self>) {
+        if let Some(period) = R::TICK {
+            context.run_later(period, |actor, context| {
+                Self::await_tick(context);
+                actor.run(context, R::tick);
+            });
+        }
+    }
+
     fn drop_role(&mut self) {
         self.life += 1;
         let role = self.role.take();
@@ -245,9 +255,7 @@ impl<R: Role> Actor for Supervised<R> {
     type Context = Context<Self>;
 
     fn started(&mut self, context: &mut Context<Self>) {
-        if let Some(period) = R::TICK {
-            context.run_interval(period, |actor, context| actor.run(context, R::tick));
-        }
+        Self::await_tick(context);
         self.begin(context);
     }
 }

@@ -274,7 +274,7 @@ fn idle_spans_cost_no_messages() {
 fn a_silent_node_shows_in_the_status() {
     Simulation::run(8, async |simulation| {
         let (mut tables, sink) = (Tables::new(simulation.memory_source(), 1), Recorder::default());
-        let (builder, changefeed) = sink.register(tables.builder(), "feed");
+        let (builder, changefeed) = sink.register(tables.builder().nodes(1), "feed");
         let runtime = simulation.start(builder).await.unwrap();
         runtime.create(changefeed).await.unwrap();
         caught_up(&runtime, "feed").await;
