@@ -8,6 +8,7 @@ use crate::{Options, Result, host};
 
 const TITLE: &str = "Commit to host at 1,000 transactions/s";
 const CLIENTS: u64 = 4;
+pub const TABLE: &str = "CREATE TABLE events (id bigserial PRIMARY KEY, payload text NOT NULL)";
 const INSERT: &str = "INSERT INTO events (payload) VALUES (repeat('x', 180))";
 
 struct Sample {
@@ -25,7 +26,7 @@ pub fn measure(server: &Server, options: &Options) -> Result {
     }
     let rows = options.scaled(15_000).next_multiple_of(CLIENTS);
     eprintln!("{TITLE}: {rows} rows a run");
-    server.sql("CREATE TABLE events (id bigserial PRIMARY KEY, payload text NOT NULL)")?;
+    server.sql(TABLE)?;
     server.publish()?;
     let mut samples = Vec::new();
     for number in 1..=options.runs {
@@ -44,30 +45,30 @@ fn sample(server: &Server, run: &Run, rows: u64) -> Result<Sample> {
     let expected = rows + 1;
     let mut command = run.command(Reading { task: host::Task::Latency, rows: expected, end: None })?;
     let consumer = Process::start(&mut command, Output::Keep)?.await_line()?;
-    load(server, rows)?;
+    process::run(pgbench(server)?.arg(format!("--transactions={}", rows / CLIENTS)))?;
     let ended = consumer.wait()?;
     run.check(&ended, expected)?;
 
     let warm_up = 1 + rows as usize / 3;
-    let mut micros =
-        ended.stdout.lines().skip(warm_up).map(str::parse).collect::<std::result::Result<Vec<u32>, _>>()?;
-    micros.sort_unstable();
-    let percentile_ms = |percent: usize| {
-        let rank = (micros.len() * percent).div_ceil(100);
-        micros[..rank].last().map(|&micros| f64::from(micros) / 1e3).ok_or("the consumer printed no delays")
+    let micros = ended.stdout.lines().skip(warm_up).map(str::parse).collect::<std::result::Result<Vec<u32>, _>>()?;
+    let percentile_ms = |percent| {
+        report::percentile(micros.clone(), percent)
+            .map(|micros| f64::from(micros) / 1e3)
+            .ok_or("the consumer printed no delays")
     };
     let (p50_ms, p99_ms) = (percentile_ms(50)?, percentile_ms(99)?);
     eprintln!("  {}: p99 {p99_ms} ms", run.name);
     Ok(Sample { consumer: run.consumer, p50_ms, p99_ms, peak_rss_mib: ended.peak_rss_mib })
 }
 
-fn load(server: &Server, rows: u64) -> Result {
+/// The load, but for how long it lasts.
+pub fn pgbench(server: &Server) -> Result<std::process::Command> {
     let script = server.scratch.join("insert.sql");
     std::fs::write(&script, INSERT)?;
     let mut pgbench = server.program("pgbench");
     pgbench.args(["--no-vacuum", "--protocol=prepared", "--rate=1000", "--file"]).arg(script);
-    pgbench.args([&format!("--client={CLIENTS}"), &format!("--transactions={}", rows / CLIENTS), &server.uri]);
-    process::run(&mut pgbench).map(drop)
+    pgbench.args([&format!("--client={CLIENTS}"), &server.uri]);
+    Ok(pgbench)
 }
 
 fn print(samples: &[Sample], consumers: &[Consumer]) {

@@ -5,12 +5,15 @@
 
 mod backlog;
 mod consumer;
+mod counted;
 mod debezium;
 mod host;
 mod latency;
+mod moves;
 mod process;
 mod report;
 mod server;
+mod topic;
 mod workload;
 
 use std::process::{Command, ExitCode};
@@ -34,6 +37,8 @@ enum Part {
     W2,
     /// From commit to host, at 1,000 transactions a second
     Latency,
+    /// Moves, and a catch-up beside live traffic, into Kafka
+    Moves,
 }
 
 /// Measures Tidemill and its peers on the same PostgreSQL changes, and prints Markdown.
@@ -41,7 +46,7 @@ enum Part {
 #[command(bin_name = "cargo bench --bench peers --")]
 struct Options {
     /// What to measure
-    #[arg(default_values = ["w1", "w2", "latency"])]
+    #[arg(default_values = ["w1", "w2", "latency", "moves"])]
     parts: Vec<Part>,
     /// Whom to measure
     #[arg(long, value_delimiter = ',', default_value = "tidemill,stdout,host,pg_recvlogical,debezium")]
@@ -86,6 +91,7 @@ fn measure(part: Part, options: &Options) -> Result {
     match part {
         Part::W1 => backlog::measure(&server, Workload::bulk(options), options),
         Part::W2 => backlog::measure(&server, Workload::oltp(options), options),
+        Part::Moves => moves::measure(&server, options),
         Part::Latency => latency::measure(&server, options),
     }
 }
@@ -93,6 +99,7 @@ fn measure(part: Part, options: &Options) -> Result {
 fn serve(part: Part) -> Result {
     let status = Command::new(format!("{HERE}/with-server"))
         .args((part == Part::W2).then_some("--sysbench"))
+        .args((part == Part::Moves).then_some("--kafka"))
         .arg(std::env::current_exe()?)
         .args(["--served", &name(part)])
         .args(std::env::args_os().skip(1))

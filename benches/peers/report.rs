@@ -30,6 +30,12 @@ impl fmt::Display for Spread {
     }
 }
 
+pub fn percentile<T: Ord>(mut values: Vec<T>, percent: usize) -> Option<T> {
+    values.sort_unstable();
+    values.truncate((values.len() * percent).div_ceil(100));
+    values.pop()
+}
+
 pub enum Target {
     AtLeast(f64),
     AtMost(f64),
