@@ -19,6 +19,8 @@
 //! # Ok::<(), tidemill::Error>(())
 //! ```
 
+pub mod conformance;
+
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
