@@ -12,6 +12,8 @@ mod models;
 mod prefix;
 mod supervisor;
 mod sync;
+#[cfg(feature = "testkit")]
+mod tap;
 mod transport;
 
 pub(crate) use backoff::Backoff;
@@ -24,4 +26,6 @@ pub(crate) use prefix::{AckedPrefix, Outcome, Ticket};
 pub(crate) use supervisor::{Caller, Child, Cx, Role, Task, contain, within};
 pub(crate) use transport::{Address, Mail, Transport};
 #[cfg(feature = "testkit")]
-pub use transport::{Fate, Sent};
+pub(crate) use tap::{Actors, Blow};
+#[cfg(feature = "testkit")]
+pub use tap::{Fate, Sent};

@@ -142,6 +142,7 @@ impl<R: Role> Child<R> {
                 life,
                 born,
                 backoff,
+                deaths: 0,
             });
         });
         Self { env: env.clone(), address, holder, actor, stopped }
@@ -195,10 +196,15 @@ struct Supervised<R: Role> {
     /// When the role was last rebuilt.
     born: Option<Time>,
     backoff: Backoff,
+    /// How many of the testkit's kills keep it down.
+    deaths: u32,
 }
 
 impl<R: Role> Supervised<R> {
     fn begin(&mut self, context: &mut Context<Self>) {
+        if self.deaths > 0 || self.role.is_some() {
+            return;
+        }
         match catch_unwind(AssertUnwindSafe(|| (self.factory)(&self.env))) {
             Ok(role) => {
                 self.role = Some(role);
@@ -256,11 +262,30 @@ impl<R: Role> Handler<Letter<R::Mail>> for Supervised<R> {
     type Result = ();
 
     fn handle(&mut self, letter: Letter<R::Mail>, context: &mut Context<Self>) {
-        self.run(context, |role, cx| match letter {
-            Letter::Mail(mail) => role.handle(mail, cx),
+        match letter {
+            Letter::Mail(mail) => self.run(context, |role, cx| role.handle(mail, cx)),
             #[cfg(feature = "testkit")]
-            Letter::Panic => std::panic::resume_unwind(Box::new("injected")),
-        });
+            Letter::Blow(blow) => self.suffer(blow, context),
+        }
+    }
+}
+
+#[cfg(feature = "testkit")]
+impl<R: Role> Supervised<R> {
+    fn suffer(&mut self, blow: super::Blow, context: &mut Context<Self>) {
+        use actix::{ActorFutureExt, fut};
+        match blow {
+            super::Blow::Panic => self.run(context, |_, _| std::panic::resume_unwind(Box::new("injected"))),
+            super::Blow::Freeze(end) => context.wait(fut::wrap_future(end.map(drop))),
+            super::Blow::Kill(end) => {
+                self.drop_role();
+                self.deaths += 1;
+                context.spawn(fut::wrap_future(end).map(|_, this: &mut Self, context| {
+                    this.deaths -= 1;
+                    this.begin(context);
+                }));
+            }
+        }
     }
 }
 

@@ -1,177 +1,77 @@
-//! `tidemill demo`: a bank on the `memory` source, copied by two changefeeds while one's sink fails for a time.
+//! `tidemill demo`: the scenario of an overloaded node, on real threads and clocks.
 
-use std::collections::BTreeMap;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::Instant;
+use std::io::{IsTerminal, Write};
+use std::time::Duration;
 
-use parking_lot::Mutex;
-use serde::Deserialize;
-use tidemill::{
-    Batch, Batches, Changefeed, Column, Error, ErrorKind, MemorySource, Ordering, Result, Runtime, Sink, SinkContext,
-    State, Table, Type, Value, async_trait,
-};
+use tidemill::Result;
+use tidemill::testkit::{Outcome, Rig, Scenario, Scene};
 
-use super::show;
+use super::{show, simulate};
 
-const BRANCHES: [&str; 4] = ["north", "east", "south", "west"];
-const ACCOUNTS_PER_BRANCH: i64 = 250;
-const OPENING_BALANCE: i64 = 1_000;
-const TRANSFERS_PER_ACT: usize = 50_000;
+const INCIDENT: &str = include_str!("../../tests/scenarios/incident_demo.txt");
+const REDRAW: Duration = Duration::from_millis(200);
+/// How often lag and load are printed where they cannot be redrawn.
+const REPRINT: Duration = Duration::from_secs(2);
+/// With the rest, they fit a terminal of 24 lines.
+const MOVES_SHOWN: usize = 6;
 
-/// Balances by account.
-type Books = BTreeMap<i64, i64>;
-
-#[derive(Deserialize)]
-struct Account {
-    id: i64,
-    balance: i64,
+#[derive(Default)]
+struct Screen {
+    is_terminal: bool,
+    note: String,
+    next: Duration,
+    /// The lines of the present act: on a terminal all of them, elsewhere the moves and refusals.
+    lines: Vec<String>,
 }
 
-struct Bank {
-    source: MemorySource,
-    branches: Vec<Arc<Table>>,
-    books: Books,
-    random: fastrand::Rng,
-}
-
-impl Bank {
-    fn new() -> Result<Self> {
-        let source = MemorySource::new();
-        let columns = || [Column::key("id", Type::Int64), Column::new("balance", Type::Int64)];
-        let branches =
-            BRANCHES.iter().map(|name| source.create_table("bank", name, columns())).collect::<Result<_>>()?;
-        Ok(Self { source, branches, books: Books::new(), random: fastrand::Rng::new() })
-    }
-
-    fn accounts() -> std::ops::Range<i64> {
-        0..ACCOUNTS_PER_BRANCH * BRANCHES.len() as i64
-    }
-
-    /// Adds each amount to its account, all in one transaction.
-    fn post(&mut self, amounts: impl IntoIterator<Item = (i64, i64)>) -> Result<()> {
-        let mut transaction = self.source.transaction();
-        for (id, amount) in amounts {
-            let (table, row) =
-                (&self.branches[(id / ACCOUNTS_PER_BRANCH) as usize], |balance| [id, balance].map(Value::Int));
-            let old = self.books.get(&id).copied();
-            let new = old.unwrap_or(0) + amount;
-            self.books.insert(id, new);
-            transaction = match old {
-                Some(old) => transaction.update(table, row(old), row(new)),
-                None => transaction.insert(table, row(new)),
-            };
+impl Screen {
+    fn watch(&mut self, scene: &Scene<'_>) {
+        if scene.note != self.note {
+            (self.note, self.next, self.lines) = (scene.note.to_owned(), Duration::ZERO, Vec::new());
+            show(format_args!("\n{}", self.note));
         }
-        transaction.commit().map(drop)
-    }
-
-    fn transfer_many(&mut self) -> Result<()> {
-        (0..TRANSFERS_PER_ACT).try_for_each(|_| {
-            let (from, to, amount) =
-                (self.random.i64(Self::accounts()), self.random.i64(Self::accounts()), self.random.i64(1..100));
-            self.post([(from, -amount), (to, amount)])
-        })
-    }
-}
-
-/// A sink that keeps a copy of the books, and can be switched off.
-#[derive(Clone, Default)]
-struct Replica {
-    books: Arc<Mutex<Books>>,
-    down: Arc<AtomicBool>,
-}
-
-#[async_trait]
-impl Sink for Replica {
-    async fn write(&self, batch: Batch) -> Result<()> {
-        if self.down.load(Relaxed) {
-            return Err(Error::new(ErrorKind::Unavailable, "the demo has switched the replica off", "wait"));
+        match self.is_terminal {
+            _ if self.note.is_empty() => {}
+            true => self.redraw(scene),
+            false => self.print(scene),
         }
-        apply(&batch, &mut self.books.lock())?;
-        batch.ack();
-        Ok(())
     }
-}
 
-fn apply(batch: &Batch, books: &mut Books) -> Result<()> {
-    for change in batch.changes() {
-        let account: Account = change.after_as()?;
-        books.insert(account.id, account.balance);
+    fn redraw(&mut self, scene: &Scene<'_>) {
+        if scene.now < self.next {
+            return;
+        }
+        let mut moves = scene.moves();
+        moves.drain(..moves.len().saturating_sub(MOVES_SHOWN));
+        let lines = [vec![format!("{:.1?}", scene.now)], scene.feeds(), scene.nodes(), scene.refusals(), moves].concat();
+        // Wrapping is off while it draws, so that each line takes one row however narrow the terminal is.
+        let frame: String = lines.iter().map(|line| format!("  {line}\n")).collect();
+        let (up, mut out) = ("\x1b[A".repeat(self.lines.len()), std::io::stdout());
+        let _ = out.write_all(format!("{up}\x1b[J\x1b[?7l{frame}\x1b[?7h").as_bytes()).and_then(|()| out.flush());
+        (self.lines, self.next) = (lines, scene.now + REDRAW);
     }
-    Ok(())
-}
 
-/// The host's own consumer. Transactions arrive whole and in order, so the money always adds up between them.
-async fn audit(mut batches: Batches) -> Result<Books> {
-    let mut books = Books::new();
-    while let Some(batch) = batches.next().await? {
-        apply(&batch, &mut books)?;
-        check(
-            !batch.ends_transaction() || books.values().sum::<i64>() == Bank::accounts().end * OPENING_BALANCE,
-            "the total is off",
-        )?;
-        batch.ack();
-    }
-    Ok(books)
-}
-
-fn check(holds: bool, otherwise: &str) -> Result<()> {
-    holds
-        .then_some(())
-        .ok_or_else(|| Error::new(ErrorKind::Data, format!("the demo failed: {otherwise}"), "report this"))
-}
-
-fn report(runtime: &Runtime, act: &str) {
-    show(format_args!("\n{act}"));
-    for status in runtime.changefeeds() {
-        let (state, cause) =
-            (format!("{:?}", status.state).to_lowercase(), status.error.as_ref().map_or("", Error::cause));
-        let line = format!(
-            "  {:<8} {state:<8} {:>7} changes  checkpoint {:<8} {cause}",
-            status.id,
-            status.changes_delivered,
-            status.checkpoint.to_string()
-        );
-        show(line.trim_end());
+    fn print(&mut self, scene: &Scene<'_>) {
+        let print = |line: &String| show(format_args!("{:>5.1}s  {line}", scene.now.as_secs_f64()));
+        let lines = [scene.refusals(), scene.moves()].concat();
+        lines.iter().filter(|line| !self.lines.contains(line)).for_each(print);
+        self.lines = lines;
+        if scene.now >= self.next {
+            [scene.feeds(), scene.nodes()].concat().iter().for_each(print);
+            self.next = scene.now + REPRINT;
+        }
     }
 }
 
 pub async fn run() -> Result<()> {
-    let (began, mut bank, replica) = (Instant::now(), Bank::new()?, Replica::default());
-    let sink = replica.clone();
-    let builder = Runtime::builder().ephemeral().nodes(3).source("memory", bank.source.clone());
-    let runtime = builder.sink("replica", move |_: &SinkContext| Ok(sink.clone())).start().await?;
-    let auditor = tokio::spawn(audit(runtime.subscribe(Changefeed::new("auditor", "memory://")).await?));
-    runtime.create(Changefeed::new("replica", "memory://").sink("replica://").ordering(Ordering::Table)).await?;
+    let is_terminal = std::io::stdout().is_terminal() && std::env::var_os("TERM").is_none_or(|term| term != "dumb");
+    let mut screen = Screen { is_terminal, ..Screen::default() };
+    let ended = Scenario::parse(INCIDENT)?.run_live(Rig::default(), |scene| screen.watch(scene)).await;
+    let Outcome { changes, repeats, moves, took, .. } =
+        ended.map_err(|failure| simulate::explain(&failure, "report this"))?;
     show(format_args!(
-        "A bank with {} accounts in {} tables, and two changefeeds on 3 nodes.",
-        Bank::accounts().end,
-        BRANCHES.len()
-    ));
-
-    bank.post(Bank::accounts().map(|id| (id, OPENING_BALANCE)))?;
-    bank.transfer_many()?;
-    tokio::try_join!(runtime.caught_up("auditor"), runtime.caught_up("replica"))?;
-    report(&runtime, &format!("After {TRANSFERS_PER_ACT} transfers:"));
-
-    replica.down.store(true, Relaxed);
-    bank.transfer_many()?;
-    runtime.caught_up("auditor").await?;
-    report(&runtime, "The replica's sink goes down. Its changes wait in the stores, and the auditor carries on:");
-
-    replica.down.store(false, Relaxed);
-    bank.transfer_many()?;
-    tokio::try_join!(runtime.caught_up("auditor"), runtime.caught_up("replica"))?;
-    report(&runtime, "The sink is back:");
-
-    let healthy = runtime.changefeeds().iter().all(|status| status.state == State::Normal);
-    runtime.shutdown().await?;
-    check(healthy, "a changefeed did not recover")?;
-    check(auditor.await.ok().transpose()?.as_ref() == Some(&bank.books), "the auditor's books differ")?;
-    check(*replica.books.lock() == bank.books, "the replica's books differ")?;
-    show(format_args!(
-        "\nVerified in {:.1?}: both copies equal the source, and no transaction was seen in part.",
-        began.elapsed()
+        "\nVerified in {took:.1?}: after {moves} moves, all {changes} changes arrived in order, {repeats} of them twice.\n\
+         Every sink equals the source, and no checkpoint ever passed a change that was not acknowledged."
     ));
     Ok(())
 }

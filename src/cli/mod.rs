@@ -4,6 +4,7 @@ mod args;
 mod demo;
 mod run;
 mod signals;
+mod simulate;
 mod source;
 
 use std::fmt::Display;
@@ -24,10 +25,12 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Run the whole runtime on a built-in source and sink, and verify the result. Needs no server.
+    /// Replay the story of an overloaded node on a built-in source, and verify the result. Needs no server.
     Demo,
     /// Run one changefeed, created or resumed.
     Run(Box<run::Args>),
+    /// Run a scenario, or random ones, on the real actors in virtual time.
+    Simulate(simulate::Args),
     /// Show or remove what Tidemill has left on a source.
     #[command(subcommand)]
     Source(source::Command),
@@ -35,23 +38,18 @@ enum Command {
 
 pub fn main() -> ExitCode {
     let command = Cli::parse().command;
-    let filter = EnvFilter::try_from_env("TIDEMILL_LOG").unwrap_or_else(|_| EnvFilter::new("warn"));
+    // The faults that a scenario injects are no cause for warnings.
+    let level = if matches!(command, Command::Demo | Command::Simulate(_)) { "off" } else { "warn" };
+    let filter = EnvFilter::try_from_env("TIDEMILL_LOG").unwrap_or_else(|_| EnvFilter::new(level));
     let logs = tracing_subscriber::fmt().with_env_filter(filter).with_target(false).log_internal_errors(false);
     logs.with_writer(std::io::stderr).with_ansi(std::io::stderr().is_terminal()).init();
 
-    let tokio = tokio::runtime::Builder::new_current_thread().enable_all().build();
-    let outcome = tokio.map_err(|error| unavailable("start", &error)).and_then(|tokio| {
-        let outcome = tokio.block_on(async {
-            match command {
-                Command::Demo => demo::run().await,
-                Command::Run(args) => run::run(*args).await,
-                Command::Source(command) => source::run(command).await,
-            }
-        });
-        // A name lookup that hangs must not hold up the exit.
-        tokio.shutdown_background();
-        outcome
-    });
+    let outcome = match command {
+        Command::Demo => block_on(demo::run()),
+        Command::Run(args) => block_on(run::run(*args)),
+        Command::Simulate(args) => simulate::run(args),
+        Command::Source(command) => block_on(source::run(command)),
+    };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
@@ -59,6 +57,15 @@ pub fn main() -> ExitCode {
             ExitCode::FAILURE
         }
     }
+}
+
+fn block_on(command: impl Future<Output = Result<(), Error>>) -> Result<(), Error> {
+    let tokio = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    let tokio = tokio.map_err(|error| unavailable("start", &error))?;
+    let outcome = tokio.block_on(command);
+    // A name lookup that hangs must not hold up the exit.
+    tokio.shutdown_background();
+    outcome
 }
 
 /// A line on standard error. Unlike `eprintln!` it does not panic when nobody reads it.

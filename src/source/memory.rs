@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Bound;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use async_trait::async_trait;
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -91,7 +91,7 @@ impl MemorySource {
 
     /// Starts a transaction. Nothing of it shows until it commits.
     pub fn transaction(&self) -> MemoryTransaction<'_> {
-        MemoryTransaction { source: self, changes: Vec::new() }
+        MemoryTransaction { source: self, changes: Vec::new(), time: None }
     }
 
     /// How many streams have been opened on it: more than one means that history was read again.
@@ -116,6 +116,7 @@ impl std::fmt::Debug for MemorySource {
 pub struct MemoryTransaction<'a> {
     source: &'a MemorySource,
     changes: Vec<Pending>,
+    time: Option<SystemTime>,
 }
 
 fn row<'v>(values: impl IntoIterator<Item = Value<'v>>) -> Option<RowBuf> {
@@ -154,11 +155,18 @@ impl MemoryTransaction<'_> {
         self
     }
 
+    /// Gives it this commit time instead of the present one.
+    pub fn committed_at(self, time: SystemTime) -> Self {
+        Self { time: Some(time), ..self }
+    }
+
     /// Writes all of the changes or, after an error, none. Returns the transaction's position.
     pub fn commit(self) -> Result<Position> {
         let shared = &self.source.0;
         let mut state = shared.state.lock();
-        let (id, time_micros) = (state.head.position.offset() + 1, shared.clock.unix_micros());
+        let micros = |time: SystemTime| time.duration_since(SystemTime::UNIX_EPOCH).ok();
+        let time = self.time.and_then(micros).and_then(|since| i64::try_from(since.as_micros()).ok());
+        let (id, time_micros) = (state.head.position.offset() + 1, time.unwrap_or_else(|| shared.clock.unix_micros()));
         let head = Watermark { position: Position::at(id), time_micros, token: None };
         let mut builder = BlockBuilder::new(state.head.clone());
         builder.begin(Transaction { position: head.position, commit_micros: time_micros, id })?;

@@ -1,0 +1,262 @@
+//! What stands between the runtime and the world: it tells the checkers what passes, and lets the faults act.
+//!
+//! It may be called from any thread, so it only queues facts. The runner checks them, in order, at its next step.
+
+use std::collections::BTreeMap;
+use std::future::poll_fn;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use async_trait::async_trait;
+use parking_lot::Mutex;
+
+use super::delivery::Fact;
+use super::fault::{Faults, SinkHarm, node_of};
+use super::journal::Seen;
+use crate::actor::{AckedPrefix, Clock, Fate, Permit, Sent};
+use crate::change::{Epoch, Op, Packer, SpanId, TableId, Version, Watermark};
+use crate::config::Ordering;
+use crate::error::{Error, ErrorKind, Result};
+use crate::protocol::{Mode, NodeId, ToCoordinator, ToStore};
+use crate::sink::{Batch, Lease, Sink, SinkContext, SinkFactory};
+use crate::source::{Capture, ChangeStream, Chunk, ChunkRequest, Finding, ReadRequest, Source, TableInfo};
+
+pub(super) struct Spy {
+    pub clock: Clock,
+    pub faults: Mutex<Faults>,
+    /// Each with its changefeed; none if it concerns them all.
+    pub facts: Mutex<Vec<(Option<Arc<str>>, Fact)>>,
+    /// How far the journal has read. The source must keep the rest.
+    pub journaled: Mutex<Watermark>,
+    /// For each changefeed, the longest that the built-in sink takes to acknowledge.
+    pub ack_delays: Mutex<BTreeMap<String, Duration>>,
+    whereabouts: Mutex<Whereabouts>,
+    /// The batches that the host's sinks hold.
+    lent: Mutex<Vec<Weak<Loan>>>,
+    random: Mutex<fastrand::Rng>,
+    sinks_made: AtomicU64,
+}
+
+/// A sink is not told its node, so that is learned from what the managers ask of their stores.
+#[derive(Default)]
+struct Whereabouts {
+    leases: BTreeMap<(SpanId, Epoch), NodeId>,
+    versions: BTreeMap<(NodeId, u64), Epoch>,
+    /// The node whose manager spoke last, as one does just before it connects its sink.
+    last: Option<NodeId>,
+}
+
+impl Spy {
+    pub fn new(clock: Clock, faults: Faults, random: fastrand::Rng) -> Self {
+        let (facts, journaled, ack_delays, whereabouts, lent, sinks_made) = Default::default();
+        let (faults, random) = (Mutex::new(faults), Mutex::new(random));
+        Self { clock, faults, facts, journaled, ack_delays, whereabouts, lent, random, sinks_made }
+    }
+
+    fn tell(&self, changefeed: &Arc<str>, fact: Fact) {
+        self.facts.lock().push((Some(changefeed.clone()), fact));
+    }
+
+    pub fn judge(&self, sent: &Sent<'_>) -> Fate {
+        if let Some(ToStore::Hold { assignment, .. }) = sent.mail()
+            && let Some(node) = node_of(sent.to)
+        {
+            let mut known = self.whereabouts.lock();
+            known.last = Some(node);
+            if known.versions.insert((node, assignment.plan.run.number), assignment.version) != Some(assignment.version) {
+                let writing = assignment.duties.iter().filter(|duty| duty.mode != Mode::Standby);
+                known.leases.extend(writing.map(|duty| ((duty.span.id, duty.epoch), node)));
+            }
+        } else if let Some(ToCoordinator::Report { run, report }) = sent.mail() {
+            let position = report.checkpoint.position;
+            self.tell(&run.changefeed, Fact::Passed { what: "the Maintainer's checkpoint", position });
+        }
+        self.faults.lock().judge(sent, || self.clock.now())
+    }
+}
+
+pub(super) struct SpiedSource(pub Arc<Spy>, pub Arc<dyn Source>);
+
+#[async_trait]
+impl Source for SpiedSource {
+    async fn identify(&self) -> Result<String> {
+        self.1.identify().await
+    }
+
+    async fn tables(&self) -> Result<Vec<TableInfo>> {
+        self.1.tables().await
+    }
+
+    async fn head(&self) -> Result<Watermark> {
+        self.1.head().await
+    }
+
+    async fn first_start(&self) -> Result<Watermark> {
+        self.1.first_start().await
+    }
+
+    async fn capture(&self, tables: &[TableId]) -> Result<Vec<Capture>> {
+        self.1.capture(tables).await
+    }
+
+    async fn audit(&self, captures: &[Capture]) -> Result<Vec<Finding>> {
+        self.1.audit(captures).await
+    }
+
+    async fn read(&self, request: ReadRequest) -> Result<Box<dyn ChangeStream>> {
+        self.1.read(request).await
+    }
+
+    async fn copy_chunk(&self, request: ChunkRequest) -> Result<Chunk> {
+        self.1.copy_chunk(request).await
+    }
+
+    async fn release(&self, upto: &Watermark) -> Result<()> {
+        self.0.facts.lock().push((None, Fact::Passed { what: "the released history", position: upto.position }));
+        let journaled = self.0.journaled.lock().clone();
+        self.1.release(if journaled.position < upto.position { &journaled } else { upto }).await
+    }
+
+    async fn remove(&self) -> Result<()> {
+        self.1.remove().await
+    }
+}
+
+/// Makes sinks that pass their batches to the host's, or else acknowledge them themselves.
+pub(super) struct SpiedSinks(pub Arc<Spy>, pub Option<Arc<dyn SinkFactory>>);
+
+impl SinkFactory for SpiedSinks {
+    fn sink(&self, context: &SinkContext) -> Result<Arc<dyn Sink>> {
+        let (spy, host) = (self.0.clone(), self.1.as_ref().map(|factory| factory.sink(context)).transpose()?);
+        let (number, node) = (spy.sinks_made.fetch_add(1, Relaxed), spy.whereabouts.lock().last);
+        let ack_delay = spy.ack_delays.lock().get(&context.changefeed).copied().unwrap_or_default();
+        Ok(Arc::new(SpiedSink { changefeed: context.changefeed.as_str().into(), number, node, ack_delay, host, spy }))
+    }
+}
+
+struct SpiedSink {
+    spy: Arc<Spy>,
+    changefeed: Arc<str>,
+    number: u64,
+    node: Option<NodeId>,
+    ack_delay: Duration,
+    host: Option<Arc<dyn Sink>>,
+}
+
+/// A batch, and the far end of the copy that the host's sink has of it.
+type Loan = Mutex<Option<(Batch, AckedPrefix)>>;
+
+impl SpiedSink {
+    /// Fails, panics or waits as the faults say, and gives how much later than usual the sink acknowledges.
+    async fn suffer(&self, lease: Option<&Lease>) -> Result<Duration> {
+        let holder = |lease: &Lease| self.spy.whereabouts.lock().leases.get(&(lease.span.id, lease.epoch)).copied();
+        let (node, eased) = (lease.and_then(holder).or(self.node), self.spy.faults.lock().eased.clone());
+        loop {
+            let (eased, harm) = (eased.notified(), self.spy.faults.lock().sink(&self.changefeed, node));
+            match harm {
+                None => return Ok(Duration::ZERO),
+                Some(SinkHarm::Lag(lag)) => return Ok(lag),
+                Some(SinkHarm::Stall) => eased.await,
+                Some(SinkHarm::Panic) => std::panic::resume_unwind(Box::new("injected")),
+                Some(SinkHarm::Fail) => return Err(Error::new(ErrorKind::Unavailable, "the sink is down", "heal it")),
+            }
+        }
+    }
+
+    /// Makes the host's copies stale whose originals are, before anything that could overtake them.
+    fn recall_stale(&self) {
+        self.spy.lent.lock().retain(|loan| {
+            loan.upgrade().is_some_and(|loan| loan.lock().take_if(|(batch, _)| !batch.is_current()).is_none())
+        });
+    }
+
+    /// A copy of the batch, and the batch again once the copy is acknowledged.
+    fn lend(&self, batch: Batch) -> (Batch, impl Future<Output = Option<Batch>> + Send + use<>) {
+        let (mut packer, prefix) = (Packer::default(), AckedPrefix::new());
+        batch.source_changes().for_each(|change| packer.push(change));
+        let (lease, blocks) = (Arc::new(batch.lease().clone()), vec![packer.seal(batch.watermark().clone())]);
+        let copy = Batch::new(lease, blocks, Permit::default(), prefix.issue(Version::default()));
+        let loan = Arc::new(Mutex::new(Some((batch, prefix))));
+        self.spy.lent.lock().push(Arc::downgrade(&loan));
+        let returned = async move {
+            let look = |task: &mut std::task::Context<'_>| match &*loan.lock() {
+                Some((_, prefix)) => prefix.poll(task).map(Some),
+                None => None.into(),
+            };
+            let outcome = poll_fn(look).await?;
+            let (batch, _) = loan.lock().take()?;
+            match outcome.error {
+                Some(error) => batch.fail(error),
+                None => return outcome.acked.map(|_| batch),
+            }
+            None
+        };
+        (copy, returned)
+    }
+}
+
+#[async_trait]
+impl Sink for SpiedSink {
+    async fn connect(&self) -> Result<()> {
+        self.suffer(None).await?;
+        let Some(host) = &self.host else { return Ok(()) };
+        host.connect().await
+    }
+
+    async fn open(&self, lease: &Lease) -> Result<Option<Version>> {
+        self.spy.tell(&self.changefeed, Fact::Opened { sink: self.number, lease: lease.clone() });
+        self.suffer(Some(lease)).await?;
+        let Some(host) = &self.host else { return Ok(None) };
+        self.recall_stale();
+        let held = host.open(lease).await?;
+        held.into_iter().for_each(|through| self.spy.tell(&self.changefeed, Fact::Held { lease: lease.clone(), through }));
+        Ok(held)
+    }
+
+    /// A write counts from the moment of the call, whatever comes of it: a failed one may have reached the target.
+    async fn write(&self, batch: Batch) -> Result<()> {
+        let (lease, changes) = (batch.lease().clone(), batch.changes().map(Seen::from).collect::<Vec<_>>());
+        let (span, op) = (lease.span.id, changes.first().map(|change| change.op));
+        let versions = changes.iter().map(|change| change.version).collect();
+        self.spy.tell(&self.changefeed, Fact::Written { sink: self.number, lease, changes });
+        let lag = self.suffer(Some(batch.lease())).await?;
+        let delay = lag + self.ack_delay.mul_f64(self.spy.random.lock().f64());
+
+        let (spy, changefeed) = (self.spy.clone(), self.changefeed.clone());
+        let finish = async move |batch: Option<Batch>| {
+            let Some(batch) = batch else { return spy.tell(&changefeed, Fact::Dropped(span)) };
+            if !delay.is_zero() {
+                tokio::time::sleep(delay).await;
+            }
+            spy.tell(&changefeed, Fact::Acked(versions));
+            batch.ack();
+        };
+        let Some(host) = &self.host else {
+            match delay.is_zero() {
+                true => finish(Some(batch)).await,
+                false => drop(tokio::spawn(finish(Some(batch)))),
+            }
+            return Ok(());
+        };
+        self.recall_stale();
+        let (copy, returned) = self.lend(batch);
+        tokio::spawn(async move { finish(returned.await).await });
+        match op {
+            Some(Op::Ddl) => host.apply_schema_change(copy).await,
+            Some(Op::Reset) => host.reset_table(copy).await,
+            _ => host.write(copy).await,
+        }
+    }
+
+    fn ordering(&self) -> Ordering {
+        self.host.as_ref().map_or(Ordering::Table, |host| host.ordering())
+    }
+
+    async fn close(&self) {
+        if let Some(host) = &self.host {
+            self.recall_stale();
+            host.close().await;
+        }
+    }
+}
