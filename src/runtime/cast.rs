@@ -68,6 +68,8 @@ impl Cast {
         let start_node = move |node: NodeId| {
             let (env, sinks, capacities) = (shared.metered(), known.clone(), hooks.capacities.clone());
             let (disk, thread) = (Disk::new(medium(node), io(format!("tidemill-{node}-io"))?, disk_cap), thread());
+            let failing = hooks.failing_disks.clone();
+            let disk = disk.failing_while(move || failing.contains(&node));
             let settings = StoreSettings { node, memory_budget, disk, sample_interval, admission: !hooks.no_admission };
             let store = move |env: &_| EventStore::new(env, settings.clone(), capacities.clone());
             let store = Child::spawn(&env, &thread.handle, node.store(), store);

@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
-use dashmap::DashMap;
+use dashmap::{DashMap, DashSet};
 
+use crate::actor::Transport;
 use crate::control::Gate;
 use crate::protocol::NodeId;
 
@@ -15,4 +16,8 @@ pub(crate) struct Hooks {
     pub no_admission: bool,
     /// The bytes per second that a node's store can take in. It may change at any time.
     pub capacities: Arc<DashMap<NodeId, u64>>,
+    /// The nodes whose disks fail. It may change at any time.
+    pub failing_disks: Arc<DashSet<NodeId>>,
+    /// Makes the transport of a runtime on real threads.
+    pub transport: Option<Arc<dyn Fn() -> Transport + Send + Sync>>,
 }

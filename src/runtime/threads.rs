@@ -61,8 +61,9 @@ fn assemble(
         }
         Home::Ephemeral => (None, None),
     };
+    let transport = builder.hooks.transport.as_ref().map_or_else(Transport::default, |make| make());
     let stage = Stage {
-        env: Env::new(Clock::new(None), Transport::default(), random),
+        env: Env::new(Clock::new(None), transport, random),
         id: folder.as_ref().map_or(new_id, |folder| folder.id().to_owned()),
         durable: folder.is_some(),
         metadata: folder.clone().map_or(Arc::new(VolatileMetadata) as Arc<dyn Metadata>, |folder| folder),

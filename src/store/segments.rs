@@ -38,6 +38,7 @@ pub(crate) struct Disk {
     bytes: Budget,
     /// The segment that is appended to, and the number of the last one made.
     current: Arc<Mutex<(Weak<Segment>, u64)>>,
+    fails: Arc<dyn Fn() -> bool + Send + Sync>,
 }
 
 struct Segment {
@@ -63,7 +64,16 @@ pub(crate) struct Location {
 
 impl Disk {
     pub fn new(medium: Medium, io: Blocking, cap: usize) -> Self {
-        Self { medium, io, bytes: Budget::new(cap), current: Arc::default() }
+        Self { medium, io, bytes: Budget::new(cap), current: Arc::default(), fails: Arc::new(|| false) }
+    }
+
+    /// Makes every read and write fail while `fails` says so.
+    pub fn failing_while(self, fails: impl Fn() -> bool + Send + Sync + 'static) -> Self {
+        Self { fails: Arc::new(fails), ..self }
+    }
+
+    fn condition(&self) -> io::Result<()> {
+        if (self.fails)() { Err(io::Error::other("the disk was made to fail")) } else { Ok(()) }
     }
 
     pub fn bytes(&self) -> &Budget {
@@ -82,7 +92,9 @@ impl Disk {
     }
 
     pub fn read(&self, location: Location) -> impl Future<Output = io::Result<Bytes>> + use<> {
+        let condition = self.condition();
         self.io.run(move || {
+            condition?;
             let mut record = vec![0; location.length + CRC_BYTES];
             location.segment.with_file(|file| {
                 file.storage.seek(SeekFrom::Start(location.offset as u64))?;
@@ -98,6 +110,7 @@ impl Disk {
     }
 
     fn append(&self, record: &[u8], permit: Permit) -> io::Result<Location> {
+        self.condition()?;
         // Small enough that whole-file deletion frees the cap in fine steps.
         let segment_bytes = (self.bytes.limit() / 16).min(64 << 20);
         let mut current = self.current.lock();

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use crate::actor::{Actors, Blocking, Clock, Env, Fate, Sent};
 use crate::control::VolatileMetadata;
 use crate::error::Result;
-use crate::runtime::{Builder, Cast, Runtime, Stage};
+use crate::runtime::{Builder, Cast, Runtime, Stage, Thread};
 use crate::source::MemorySource;
 use crate::store::Medium;
 
@@ -76,9 +76,9 @@ impl Simulation {
             id: "0".repeat(12),
             durable: true,
             metadata: Arc::new(VolatileMetadata),
-            medium: &|_| Medium::Memory,
-            thread: &mut Arbiter::current,
-            io: &|_| Ok(Blocking::default()),
+            medium: Box::new(|_| Medium::Memory),
+            thread: Box::new(|| Thread { handle: Arbiter::current(), own: false }),
+            io: |_| Ok(Blocking::default()),
         };
         let (cast, runtime, closed) = Cast::assemble(builder, stage)?;
         actix::spawn(async move { closed.send_replace(Some(cast.perform().await)) });

@@ -54,6 +54,7 @@ impl Drop for Witness<'_> {
 fn storm(seed: u64) -> Vec<String> {
     Simulation::run(seed, async |simulation| {
         let (mut random, _witness) = (fastrand::Rng::with_seed(seed), Witness(simulation, seed));
+        simulation.record();
         let mut tables = Tables::new(simulation.memory_source(), 4);
         let sinks = [("whole", Recorder::default()), ("parts", Recorder::default())];
         let (builder, whole) = sinks[0].1.register(cramped(tables.builder()).nodes(3), "whole");
@@ -130,6 +131,7 @@ fn nothing_is_lost_in_a_storm_of_faults() {
 fn each_actor_comes_back_from_a_panic() {
     for victim in ["coordinator", "scheduler", "maintainer/", "reader/", "store/", "node/", "manager/", "dispatcher/"] {
         Simulation::run(3, async |simulation| {
+            simulation.record();
             let (mut tables, sink) = (Tables::new(simulation.memory_source(), 2), Recorder::default());
             let (builder, changefeed) = sink.register(tables.builder(), "feed");
             let runtime = simulation.start(builder).await.unwrap();
@@ -253,6 +255,7 @@ fn a_failing_sink_is_rebuilt_under_higher_epochs_and_fed_from_the_store() {
 fn idle_spans_cost_no_messages() {
     let messages_in_a_minute = |count| {
         Simulation::run(7, async |simulation| {
+            simulation.record();
             let (mut tables, sink) = (Tables::new(simulation.memory_source(), count), Recorder::default());
             let (builder, changefeed) = sink.register(tables.builder(), "feed");
             let runtime = simulation.start(builder).await.unwrap();

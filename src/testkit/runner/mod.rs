@@ -171,7 +171,13 @@ impl<'a> Runner<'a> {
                 simulation.intercept(move |sent| judge.judge(sent));
                 simulation.start_among(&actors, builder).await?
             }
-            World::Real(_) => builder.start_on(actors.tapped(false, move |sent| judge.judge(sent))).await?,
+            World::Real(_) => {
+                builder.hooks.transport = Some(Arc::new(move || {
+                    let judge = judge.clone();
+                    actors.tapped(false, move |sent| judge.judge(sent))
+                }));
+                builder.start().await?
+            }
         };
         spy.faults.lock().runtime = Some(runtime.clone());
         Ok(Self {
