@@ -24,8 +24,8 @@ pub(crate) use env::Env;
 pub(crate) use fence::Fence;
 pub(crate) use prefix::{AckedPrefix, Outcome, Ticket};
 pub(crate) use supervisor::{Caller, Child, Cx, Role, Task, contain, within};
-pub(crate) use transport::{Address, Mail, Transport};
 #[cfg(feature = "testkit")]
 pub(crate) use tap::{Actors, Blow};
 #[cfg(feature = "testkit")]
 pub use tap::{Fate, Sent};
+pub(crate) use transport::{Address, Mail, Transport};

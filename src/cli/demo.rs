@@ -43,7 +43,8 @@ impl Screen {
         }
         let mut moves = scene.moves();
         moves.drain(..moves.len().saturating_sub(MOVES_SHOWN));
-        let lines = [vec![format!("{:.1?}", scene.now)], scene.feeds(), scene.nodes(), scene.refusals(), moves].concat();
+        let lines =
+            [vec![format!("{:.1?}", scene.now)], scene.feeds(), scene.nodes(), scene.refusals(), moves].concat();
         // Wrapping is off while it draws, so that each line takes one row however narrow the terminal is.
         let frame: String = lines.iter().map(|line| format!("  {line}\n")).collect();
         let (up, mut out) = ("\x1b[A".repeat(self.lines.len()), std::io::stdout());

@@ -37,7 +37,10 @@ fn seeds(text: &str) -> Result<Range<u64>, &'static str> {
         Some((first, end)) => first.parse().ok().zip(end.parse().ok()),
         None => text.parse().ok().and_then(|seed: u64| Some((seed, seed.checked_add(1)?))),
     };
-    range.map(|(first, end)| first..end).filter(|range| !range.is_empty()).ok_or("give one seed, or a range like 0..1000")
+    range
+        .map(|(first, end)| first..end)
+        .filter(|range| !range.is_empty())
+        .ok_or("give one seed, or a range like 0..1000")
 }
 
 pub fn run(args: Args) -> Result<()> {
@@ -76,9 +79,12 @@ fn one(scenario: &Scenario, rig: Rig) -> Result<Outcome> {
     let outcome = ended.as_ref().unwrap_or_else(|failure| &failure.so_far);
     outcome.trace.iter().for_each(say);
     show(outcome.transcript.trim_end());
-    let outcome = ended.map_err(|failure| explain(&failure, "run it again with --trace; the same seed replays exactly"))?;
+    let outcome =
+        ended.map_err(|failure| explain(&failure, "run it again with --trace; the same seed replays exactly"))?;
     let Outcome { changes, repeats, moves, took, .. } = outcome;
-    say(format_args!("Every check passed: {changes} changes, {repeats} repeated, {moves} moves, {took:.1?} simulated."));
+    say(format_args!(
+        "Every check passed: {changes} changes, {repeats} repeated, {moves} moves, {took:.1?} simulated."
+    ));
     Ok(outcome)
 }
 

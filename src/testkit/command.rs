@@ -11,8 +11,29 @@ use crate::error::{Error, Result};
 use crate::protocol::{MoveStep, NodeId};
 
 const COMMANDS: [&str; 23] = [
-    "cluster", "feed", "pause", "resume", "load", "write", "run", "settle", "move", "split", "merge", "cancel",
-    "spread", "add-node", "drain", "undrain", "remove-node", "admit", "fault", "heal", "show", "check", "note",
+    "cluster",
+    "feed",
+    "pause",
+    "resume",
+    "load",
+    "write",
+    "run",
+    "settle",
+    "move",
+    "split",
+    "merge",
+    "cancel",
+    "spread",
+    "add-node",
+    "drain",
+    "undrain",
+    "remove-node",
+    "admit",
+    "fault",
+    "heal",
+    "show",
+    "check",
+    "note",
 ];
 const ROLES: [&str; 9] =
     ["coordinator", "scheduler", "maintainer", "move", "reader", "node", "store", "manager", "dispatcher"];
@@ -93,14 +114,34 @@ pub(super) enum Command {
     Resume(String),
     /// This many in each second.
     Load(Rows),
-    Write { rows: Rows, over: Option<Duration> },
+    Write {
+        rows: Rows,
+        over: Option<Duration>,
+    },
     Run(Duration),
     Settle,
-    Move { feed: String, table: String, to: NodeId, from: Option<NodeId>, count: usize, force: bool },
-    Split { feed: String, table: String, parts: usize },
-    Merge { feed: String, table: String },
+    Move {
+        feed: String,
+        table: String,
+        to: NodeId,
+        from: Option<NodeId>,
+        count: usize,
+        force: bool,
+    },
+    Split {
+        feed: String,
+        table: String,
+        parts: usize,
+    },
+    Merge {
+        feed: String,
+        table: String,
+    },
     Cancel,
-    Spread { feed: String, counts: Vec<u64> },
+    Spread {
+        feed: String,
+        counts: Vec<u64>,
+    },
     AddNode,
     Drain(NodeId),
     Undrain(NodeId),
@@ -215,7 +256,8 @@ impl Feed {
         for key in ["balance-score-threshold", "min-traffic-percentage", "max-traffic-percentage"] {
             settings.extend(words.option(key, text)?.map(|value| format!("{key} = {value}\n")));
         }
-        settings.extend(words.option("min-balance-traffic", bytes)?.map(|rate| format!("min-balance-traffic = {rate}\n")));
+        settings
+            .extend(words.option("min-balance-traffic", bytes)?.map(|rate| format!("min-balance-traffic = {rate}\n")));
         let orderings = [("transaction", Ordering::Transaction), ("table", Ordering::Table), ("key", Ordering::Key)];
         Ok(Self {
             id: words.word("the changefeed's id")?.to_owned(),
@@ -270,8 +312,22 @@ impl Expectation {
 
 fn fault(words: &mut Words<'_>, in_move: bool) -> Result<Fault> {
     const HARMS: [&str; 16] = [
-        "drop", "delay", "repeat", "reorder", "panic", "freeze", "slow", "kill", "partition", "throttle", "disk",
-        "starve", "sink-fail", "sink-panic", "sink-stall", "sink-lag",
+        "drop",
+        "delay",
+        "repeat",
+        "reorder",
+        "panic",
+        "freeze",
+        "slow",
+        "kill",
+        "partition",
+        "throttle",
+        "disk",
+        "starve",
+        "sink-fail",
+        "sink-panic",
+        "sink-stall",
+        "sink-lag",
     ];
     let harm = match words.word("the kind of fault")? {
         "drop" => Harm::Drop,

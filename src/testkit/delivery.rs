@@ -15,14 +15,27 @@ pub(super) type Rows = BTreeMap<Vec<u8>, RowBuf>;
 
 /// What the checkers are told of a changefeed, in the order in which it happened. `sink` tells sink values apart.
 pub(super) enum Fact {
-    Opened { sink: u64, lease: Lease },
+    Opened {
+        sink: u64,
+        lease: Lease,
+    },
     /// `open` said that the target holds this much of the span.
-    Held { lease: Lease, through: Version },
-    Written { sink: u64, lease: Lease, changes: Vec<Seen> },
+    Held {
+        lease: Lease,
+        through: Version,
+    },
+    Written {
+        sink: u64,
+        lease: Lease,
+        changes: Vec<Seen>,
+    },
     Acked(Vec<Version>),
     /// The sink dropped a batch, so the span may be replayed without being opened again.
     Dropped(SpanId),
-    Passed { what: &'static str, position: Position },
+    Passed {
+        what: &'static str,
+        position: Position,
+    },
 }
 
 struct Writer {
@@ -129,7 +142,9 @@ impl Delivery {
             return Err(Check::OneWriter.fails(detail));
         }
         let Some(writer) = self.writers.iter_mut().find(|writer| writer.lease == *lease && writer.sink == sink) else {
-            return Err(Check::OneWriter.fails(format!("{} was written by a sink that did not open it last", name(lease))));
+            return Err(
+                Check::OneWriter.fails(format!("{} was written by a sink that did not open it last", name(lease)))
+            );
         };
         changes.iter().try_for_each(|change| {
             Check::Order.demand(writer.last.replace(change.version) < Some(change.version), || {

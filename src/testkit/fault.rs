@@ -4,11 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
+use dashmap::{DashMap, DashSet};
 use tokio::sync::oneshot;
 
 use crate::actor::{Actors, Blow, Fate, Sent, Time};
 use crate::protocol::{MoveId, MoveStep, NodeId, ToMove, ToReader};
-use crate::runtime::{Hooks, Runtime};
+use crate::runtime::{Builder, Runtime};
 
 /// A slow actor works only once in this long.
 const SLOW_PERIOD: Duration = Duration::from_millis(400);
@@ -96,7 +97,8 @@ struct Active {
 
 pub(super) struct Faults {
     actors: Actors,
-    hooks: Hooks,
+    capacities: Arc<DashMap<NodeId, u64>>,
+    failing_disks: Arc<DashSet<NodeId>>,
     random: fastrand::Rng,
     active: Vec<Active>,
     /// Those that begin when a move next reaches a step.
@@ -110,9 +112,10 @@ pub(super) struct Faults {
 }
 
 impl Faults {
-    pub fn new(actors: Actors, hooks: Hooks, capacity: Option<u64>, random: fastrand::Rng) -> Self {
+    pub fn new(actors: Actors, builder: &Builder, capacity: Option<u64>, random: fastrand::Rng) -> Self {
         let (active, armed, intakes, runtime, eased) = Default::default();
-        Self { actors, hooks, random, active, armed, intakes, capacity, runtime, eased }
+        let (capacities, failing_disks) = (builder.hooks.capacities.clone(), builder.hooks.failing_disks.clone());
+        Self { actors, capacities, failing_disks, random, active, armed, intakes, capacity, runtime, eased }
     }
 
     pub fn begin(&mut self, fault: Fault, now: Time) {
@@ -157,11 +160,11 @@ impl Faults {
                 (Harm::Freeze | Harm::Slow, _) => Blow::Freeze,
                 (Harm::Kill, _) => Blow::Kill,
                 (Harm::Throttle(rate), Target::Node(node)) => {
-                    self.hooks.capacities.insert(*node, rate);
+                    self.capacities.insert(*node, rate);
                     continue;
                 }
                 (Harm::Disk, Target::Node(node)) => {
-                    self.hooks.failing_disks.insert(*node);
+                    self.failing_disks.insert(*node);
                     continue;
                 }
                 _ => continue,
@@ -182,10 +185,10 @@ impl Faults {
 
     /// Gives a node its stated capacity, and a sound disk.
     pub fn restore(&self, node: NodeId) {
-        self.hooks.failing_disks.remove(&node);
+        self.failing_disks.remove(&node);
         match self.capacity {
-            Some(capacity) => drop(self.hooks.capacities.insert(node, capacity)),
-            None => drop(self.hooks.capacities.remove(&node)),
+            Some(capacity) => drop(self.capacities.insert(node, capacity)),
+            None => drop(self.capacities.remove(&node)),
         }
     }
 
@@ -249,7 +252,8 @@ impl Faults {
         let id = actor.strip_prefix("move/m").and_then(|id| id.parse().ok()).map(MoveId);
         let Some(status) = runtime.moves().into_iter().find(|status| Some(status.id) == id) else { return };
         // A split or merge has several of each, and the nodes that are only the one or the other say most.
-        let only = |these: &[NodeId], not: &[NodeId]| these.iter().find(|node| !not.contains(node)).or(these.first()).copied();
+        let only =
+            |these: &[NodeId], not: &[NodeId]| these.iter().find(|node| !not.contains(node)).or(these.first()).copied();
         let all: Vec<_> = runtime.nodes().iter().map(|node| node.id).collect();
         let (origin, destination) = (only(&status.from, to), only(if to.is_empty() { &all } else { to }, &status.from));
         for (_, mut fault) in self.armed.extract_if(.., |(at, _)| *at == step).collect::<Vec<_>>() {

@@ -69,7 +69,10 @@ impl Monitor {
         let statuses = runtime.changefeeds();
         let facts = std::mem::take(&mut *self.spy.facts.lock());
         let stored = statuses.iter().map(|status| {
-            (Some(status.id.as_str().into()), Fact::Passed { what: "the stored checkpoint", position: status.checkpoint })
+            (
+                Some(status.id.as_str().into()),
+                Fact::Passed { what: "the stored checkpoint", position: status.checkpoint },
+            )
         });
         facts.into_iter().chain(stored).try_for_each(|(changefeed, fact)| self.learn(changefeed, fact))?;
         statuses.iter().try_for_each(|status| self.check_status(status))?;
@@ -82,7 +85,9 @@ impl Monitor {
         runtime.nodes().iter().try_for_each(|node| {
             Check::BoundedMemory.demand(node.memory_bytes <= memory && node.disk_bytes <= disk, || {
                 let (id, in_memory, on_disk) = (node.id, node.memory_bytes, node.disk_bytes);
-                format!("{id} has {in_memory} bytes in memory and {on_disk} on disk; its bounds are {memory} and {disk}")
+                format!(
+                    "{id} has {in_memory} bytes in memory and {on_disk} on disk; its bounds are {memory} and {disk}"
+                )
             })
         })
     }
@@ -122,7 +127,10 @@ impl Monitor {
             feed.quiet_since = now;
         }
         Check::HonestStatus.demand(!self.timed || now <= feed.quiet_since + STUCK, || {
-            format!("changefeed {id} has stood at {} for {STUCK:?}, as normal and blocked by nothing", status.checkpoint)
+            format!(
+                "changefeed {id} has stood at {} for {STUCK:?}, as normal and blocked by nothing",
+                status.checkpoint
+            )
         })
     }
 
@@ -138,7 +146,8 @@ impl Monitor {
             _ => drop(self.steps.insert(*id, (mark, deadline))),
         }
         let due = self.excused.get(&status.changefeed).map_or(deadline, |excused| deadline.max(*excused));
-        Check::Deadline.demand(now <= due + GRACE, || format!("{id} is in step {step} over {GRACE:?} after its deadline"))
+        Check::Deadline
+            .demand(now <= due + GRACE, || format!("{id} is in step {step} over {GRACE:?} after its deadline"))
     }
 
     /// What has not come to rest yet.
@@ -159,7 +168,9 @@ impl Monitor {
                     (u64::from(*span.hashes.start()) == next).then_some(u64::from(*span.hashes.end()) + 1)
                 });
                 if covered != Some(1 << 32) {
-                    return Some(format!("in changefeed {id}, {table} does not have one owner for each key: {parts:?}"));
+                    return Some(format!(
+                        "in changefeed {id}, {table} does not have one owner for each key: {parts:?}"
+                    ));
                 }
             }
         }

@@ -49,10 +49,13 @@ impl Author {
         for (id, tables) in self.feeds.clone() {
             let ordering = self.pick(&["key", "key", "key", "key", "table", "transaction"]);
             let (ack, quota) = (self.pick(&[0, 0, 20, 150, 400]), self.pick(&["2KiB", "16KiB"]));
-            let deadlines = self.pick(&["move-deadline=1s switch-deadline=500ms", "move-deadline=2s switch-deadline=1s"]);
+            let deadlines =
+                self.pick(&["move-deadline=1s switch-deadline=500ms", "move-deadline=2s switch-deadline=1s"]);
             let balance = self.pick(&["", " balance-score-threshold=1 min-balance-traffic=1"]);
             let tables = tables.join(",");
-            lines.push(format!("feed {id} tables={tables} ordering={ordering} ack={ack}ms quota={quota} {deadlines}{balance}"));
+            lines.push(format!(
+                "feed {id} tables={tables} ordering={ordering} ack={ack}ms quota={quota} {deadlines}{balance}"
+            ));
         }
         let mut tables: Vec<_> = self.feeds.iter().flat_map(|(_, tables)| tables.iter().copied()).collect();
         tables.sort_unstable();
@@ -78,7 +81,11 @@ impl Author {
         let (feed, tables) = self.feeds[self.random.usize(..self.feeds.len())];
         let (table, node) = (self.pick(tables), self.node());
         match self.random.u8(..40) {
-            0..12 => format!("move {feed} {table} to={node} count={} force={}", self.pick(&[1, 4]), self.pick(&["on", "on", "off"])),
+            0..12 => format!(
+                "move {feed} {table} to={node} count={} force={}",
+                self.pick(&[1, 4]),
+                self.pick(&["on", "on", "off"])
+            ),
             12..19 => format!("split {feed} {table} parts={}", self.random.u8(2..=3)),
             19..23 => format!("merge {feed} {table}"),
             23..26 => "cancel".to_owned(),

@@ -64,7 +64,8 @@ impl Spy {
         {
             let mut known = self.whereabouts.lock();
             known.last = Some(node);
-            if known.versions.insert((node, assignment.plan.run.number), assignment.version) != Some(assignment.version) {
+            if known.versions.insert((node, assignment.plan.run.number), assignment.version) != Some(assignment.version)
+            {
                 let writing = assignment.duties.iter().filter(|duty| duty.mode != Mode::Standby);
                 known.leases.extend(writing.map(|duty| ((duty.span.id, duty.epoch), node)));
             }
@@ -176,7 +177,7 @@ impl SpiedSink {
         let (mut packer, prefix) = (Packer::default(), AckedPrefix::new());
         batch.source_changes().for_each(|change| packer.push(change));
         let (lease, blocks) = (Arc::new(batch.lease().clone()), vec![packer.seal(batch.watermark().clone())]);
-        let copy = Batch::new(lease, blocks, Permit::default(), prefix.issue(Version::default()));
+        let copy = Batch::new(lease, Arc::default(), blocks, Permit::default(), prefix.issue(Version::default()));
         let loan = Arc::new(Mutex::new(Some((batch, prefix))));
         self.spy.lent.lock().push(Arc::downgrade(&loan));
         let returned = async move {
@@ -210,7 +211,8 @@ impl Sink for SpiedSink {
         let Some(host) = &self.host else { return Ok(None) };
         self.recall_stale();
         let held = host.open(lease).await?;
-        held.into_iter().for_each(|through| self.spy.tell(&self.changefeed, Fact::Held { lease: lease.clone(), through }));
+        held.into_iter()
+            .for_each(|through| self.spy.tell(&self.changefeed, Fact::Held { lease: lease.clone(), through }));
         Ok(held)
     }
 

@@ -30,7 +30,11 @@ fn time(time: Duration) -> String {
 
 fn nodes(nodes: &[NodeId]) -> String {
     let distinct: BTreeSet<_> = nodes.iter().collect();
-    if distinct.is_empty() { "?".to_owned() } else { distinct.iter().map(|n| n.to_string()).collect::<Vec<_>>().join("+") }
+    if distinct.is_empty() {
+        "?".to_owned()
+    } else {
+        distinct.iter().map(|n| n.to_string()).collect::<Vec<_>>().join("+")
+    }
 }
 
 fn describe(status: &MoveStatus) -> String {

@@ -66,7 +66,9 @@ pub(super) fn text(text: &str) -> Result<String> {
 
 pub(super) fn duration(text: &str) -> Result<Duration> {
     let parsed = text.parse::<jiff::SignedDuration>().ok().and_then(|parsed| Duration::try_from(parsed).ok());
-    parsed.filter(|parsed| *parsed <= LONGEST).ok_or_else(|| not(text, "a duration of up to 30 days", "250ms or 15h45m"))
+    parsed
+        .filter(|parsed| *parsed <= LONGEST)
+        .ok_or_else(|| not(text, "a duration of up to 30 days", "250ms or 15h45m"))
 }
 
 pub(super) fn bytes(text: &str) -> Result<usize> {

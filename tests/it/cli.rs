@@ -88,7 +88,29 @@ fn assert_refused(ended: &Ended, words: &[&str]) {
 async fn the_demo_ends_by_itself_with_a_verified_result() {
     let folder = tempfile::tempdir().unwrap();
     let demo = Process::run(tidemill(folder.path(), &["demo"])).await.succeeded();
-    assert!(demo.stdout.contains("replica  warning") && demo.stdout.contains("Verified in"), "{demo:?}");
+    for words in ["C  normal", "n3  ", "KiB/s", "A move n1 > n3", "Verified in"] {
+        assert!(demo.stdout.contains(words), "no {words:?} in {demo:?}");
+    }
+    assert!(!demo.stdout.contains('\x1b') && folder.path().read_dir().unwrap().next().is_none(), "{demo:?}");
+}
+
+#[tokio::test]
+async fn simulate_prints_a_seed_as_a_file_that_replays_and_names_a_bad_line() {
+    let folder = tempfile::tempdir().unwrap();
+    let simulate = async |args: &[&str]| Process::run(tidemill(folder.path(), &[&["simulate"], args].concat())).await;
+    let write = |text: &str| std::fs::write(folder.path().join("case.txt"), text).unwrap();
+    assert!(simulate(&["--random", "0..4"]).await.succeeded().stdout.starts_with("4 seeds passed"));
+    let random = simulate(&["--random", "3"]).await.succeeded();
+    write(&random.stdout);
+    let replay = simulate(&["case.txt"]).await.succeeded();
+    assert_eq!((replay.stdout, replay.stderr), (random.stdout, random.stderr));
+
+    write("feed f tables=t\nshow spans\n----\nf n9=1\n");
+    assert!(simulate(&["case.txt", "--seed", "2"]).await.succeeded().stdout.ends_with("----\nf  n1=1\n"));
+    assert!(simulate(&["case.txt"]).await.stderr.contains("error: line 3: the output differs"));
+    write("\nrnu 1s");
+    assert_refused(&simulate(&["case.txt"]).await, &["line 2", r#"did you mean "run"?"#]);
+    assert_refused(&simulate(&["missing.txt"]).await, &["cannot read missing.txt"]);
 }
 
 #[tokio::test]

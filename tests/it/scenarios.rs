@@ -35,7 +35,9 @@ fn every_scenario_prints_what_it_expects() {
         let scenario = Scenario::parse(&std::fs::read_to_string(&path).unwrap()).unwrap();
         let outcome = scenario.run().map_err(|failure| format!("{}: {failure}", path.display()))?;
         match outcome.differs_at {
-            Some(_) if std::env::var_os("TIDEMILL_REWRITE").is_some() => std::fs::write(&path, outcome.transcript).unwrap(),
+            Some(_) if std::env::var_os("TIDEMILL_REWRITE").is_some() => {
+                std::fs::write(&path, outcome.transcript).unwrap()
+            }
             Some(line) => return Err(format!("{}:{line} differs. It gave:\n{}", path.display(), outcome.transcript)),
             None => {}
         }
@@ -69,7 +71,17 @@ fn a_random_scenario_replays_exactly_with_or_without_a_trace() {
 
 /// Each fault outlasts the step's deadline, and in a second run the silence after which a node is given up.
 fn survives_a_fault_at_every_step(setup: &str, action: &str) {
-    let actors = ["drop", "delay by=700ms", "repeat by=700ms", "reorder by=700ms", "panic", "freeze", "slow", "kill", "partition"];
+    let actors = [
+        "drop",
+        "delay by=700ms",
+        "repeat by=700ms",
+        "reorder by=700ms",
+        "panic",
+        "freeze",
+        "slow",
+        "kill",
+        "partition",
+    ];
     let nodes = ["throttle to=8KiB", "disk", "starve", "sink-fail", "sink-panic", "sink-stall", "sink-lag by=2s"];
     let mut cases = Vec::new();
     for step in ["place", "prepare", "hand-over", "activate", "release"] {
@@ -175,7 +187,8 @@ fn a_hosts_sink_runs_under_the_same_faults_and_checks() {
         let (rows, factory) = (sink.rows.clone(), move |_: &SinkContext| Ok(sink.clone()));
         scenario.run_with(Rig::default().sink("late://", factory)).map(|outcome| (outcome, rows.lock().len()))
     };
-    let text = "feed f tables=t ordering=key\nload t rate=50\nrun 1s\nsplit f t parts=2\nrun 1s\nfault panic n1\nrun 1s";
+    let text =
+        "feed f tables=t ordering=key\nload t rate=50\nrun 1s\nsplit f t parts=2\nrun 1s\nfault panic n1\nrun 1s";
     let (outcome, rows) = run(Scenario::parse(text).unwrap(), 7).unwrap();
     assert!(outcome.repeats > 0 && rows == outcome.changes, "{rows} rows of {outcome:?}");
     (0..10).for_each(|seed| drop(run(Scenario::random(seed), 7).unwrap()));

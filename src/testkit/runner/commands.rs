@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use super::{Load, PATIENCE, Runner, World};
 use crate::actor::within;
 use crate::config::Changefeed;
-use crate::control::{Gate, overload};
+use crate::control::Gate;
 use crate::error::{Error, Result};
 use crate::protocol::{CALL_LIMIT, NodeId};
 use crate::runtime::Destination;
@@ -24,7 +24,7 @@ const ANSWER: Duration = Duration::from_secs(10);
 
 pub(super) fn gate(admit: Arc<Mutex<Admit>>) -> Gate {
     Arc::new(move |status| match &*admit.lock() {
-        Admit::Default => overload(status),
+        Admit::Default => None,
         Admit::Only(nodes) if !nodes.contains(&status.id) => Some("the scenario says so".to_owned()),
         Admit::All | Admit::Only(_) => None,
     })
@@ -139,7 +139,8 @@ impl Runner<'_> {
                 self.tables.insert(table.clone(), (id, name));
             }
         }
-        let (ids, names): (Vec<_>, Vec<_>) = feed.tables.iter().filter_map(|name| self.tables.get(name)).cloned().unzip();
+        let (ids, names): (Vec<_>, Vec<_>) =
+            feed.tables.iter().filter_map(|name| self.tables.get(name)).cloned().unzip();
         let mut changefeed = Changefeed::new(&feed.id, "checked://").sink(&self.sink_uri).settings(&feed.settings);
         changefeed = changefeed.tables(names.iter().map(ToString::to_string));
         if let Some(ordering) = feed.ordering {
@@ -151,7 +152,8 @@ impl Runner<'_> {
         self.spy.ack_delays.lock().insert(feed.id.clone(), feed.ack);
         self.monitor.feeds.insert(feed.id.clone(), FeedWatch::new(Delivery::new(ids), names, self.now()));
         let runtime = self.runtime.clone();
-        let late = || Error::config(format!("feed {} was not made within {PATIENCE:?}", feed.id), "heal the faults first");
+        let late =
+            || Error::config(format!("feed {} was not made within {PATIENCE:?}", feed.id), "heal the faults first");
         self.during(PATIENCE, runtime.create(changefeed)).await?.ok_or_else(late)??;
         self.open_journal().await?;
         // The next command may be about its spans.
@@ -176,7 +178,9 @@ impl Runner<'_> {
             let (spans, mut room) = (runtime.spans(feed), counts.to_vec());
             if spans.len() as u64 != counts.iter().sum::<u64>() || self.now() > end {
                 let cause = format!("the {} spans of {feed} cannot be spread as {counts:?}", spans.len());
-                return Err(Error::config(cause, "give one number for each node, and as many spans as there are").into());
+                return Err(
+                    Error::config(cause, "give one number for each node, and as many spans as there are").into()
+                );
             }
             let mut stays = |node: NodeId| {
                 let room = room.get_mut((node.0 as usize).wrapping_sub(1)).filter(|room| **room > 0);
@@ -211,7 +215,10 @@ impl Runner<'_> {
                 demand((*least..=*most).contains(&count), format!("{count} moves chose {node}"))?;
             }
             Expectation::Sprung => {
-                demand(!self.spy.faults.lock().is_armed(), "no move reached the step that a fault waits for".to_owned())?;
+                demand(
+                    !self.spy.faults.lock().is_armed(),
+                    "no move reached the step that a fault waits for".to_owned(),
+                )?;
             }
         }
         self.printed.push("ok".to_owned());

@@ -30,7 +30,9 @@ use crate::error::{Error, Result};
 use crate::protocol::{CALL_LIMIT, NodeId};
 use crate::runtime::Runtime;
 use crate::sink::SinkFactory;
-use crate::source::{ChangeStream, ChunkRequest, Event, MemorySource, ReadRequest, Source, SourceContext, SourceFactory};
+use crate::source::{
+    ChangeStream, ChunkRequest, Event, MemorySource, ReadRequest, Source, SourceContext, SourceFactory,
+};
 
 /// The longest wait for anything that must happen.
 const PATIENCE: Duration = Duration::from_secs(180);
@@ -155,7 +157,7 @@ impl<'a> Runner<'a> {
             builder.hooks.gate = Some(commands::gate(admit.clone()));
         }
         builder.hooks.no_admission = !cluster.admission;
-        let faults = Faults::new(actors.clone(), builder.hooks.clone(), cluster.capacity, random.fork());
+        let faults = Faults::new(actors.clone(), &builder, cluster.capacity, random.fork());
         (1..=cluster.nodes).for_each(|node| faults.restore(NodeId(node)));
 
         let (spy, source) = (Arc::new(Spy::new(clock, faults, random.fork())), database.source());
@@ -206,7 +208,13 @@ impl<'a> Runner<'a> {
     }
 
     fn scene(&self) -> Scene<'_> {
-        Scene { now: self.now(), note: &self.note, runtime: &self.runtime, monitor: &self.monitor, events: &self.events }
+        Scene {
+            now: self.now(),
+            note: &self.note,
+            runtime: &self.runtime,
+            monitor: &self.monitor,
+            events: &self.events,
+        }
     }
 
     fn stride(&mut self) -> Duration {
@@ -258,7 +266,8 @@ impl<'a> Runner<'a> {
 
     async fn open_journal(&mut self) -> Result<()> {
         if self.stream.is_none() {
-            let open = async { self.source.read(ReadRequest { after: self.source.head().await?, catch_up: true }).await };
+            let open =
+                async { self.source.read(ReadRequest { after: self.source.head().await?, catch_up: true }).await };
             self.stream = Some(within(CALL_LIMIT, "source", open).await?);
         }
         Ok(())
@@ -302,8 +311,12 @@ impl<'a> Runner<'a> {
         self.loads.clear();
         // Whoever owns a table now must show that it can deliver.
         let tables: Vec<_> = self.tables.keys().cloned().collect();
-        self.commit(&Rows { count: tables.len(), tables, bytes: 1, mix: Mix::Rows }, 0..self.tables.len(), Duration::ZERO)
-            .await?;
+        self.commit(
+            &Rows { count: tables.len(), tables, bytes: 1, mix: Mix::Rows },
+            0..self.tables.len(),
+            Duration::ZERO,
+        )
+        .await?;
         // A pause that was asked for under the faults may take effect only now.
         self.until(|this| {
             for status in this.runtime.changefeeds().into_iter().filter(|status| status.state == State::Stopped) {
@@ -315,9 +328,10 @@ impl<'a> Runner<'a> {
         for (table, name) in self.tables.values() {
             let rows = within(CALL_LIMIT, "source", self.rows_of(*table)).await?;
             for (id, feed) in &self.monitor.feeds {
-                Check::Convergence.demand(feed.delivery.tables.get(table).is_none_or(|folded| *folded == rows), || {
-                    format!("what changefeed {id} delivered of {name} does not add up to the source's rows")
-                })?;
+                Check::Convergence
+                    .demand(feed.delivery.tables.get(table).is_none_or(|folded| *folded == rows), || {
+                        format!("what changefeed {id} delivered of {name} does not add up to the source's rows")
+                    })?;
             }
         }
         Ok(())
