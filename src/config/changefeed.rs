@@ -130,7 +130,7 @@ impl Changefeed {
             target: self.target,
             ordering: self.ordering.or(settings.ordering()),
             memory_quota,
-            scheduling: Scheduling::default(),
+            scheduling: settings.scheduler.check()?,
             id: self.id,
         };
         Ok(Request { definition, snapshot, start: self.start })

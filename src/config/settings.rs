@@ -3,16 +3,24 @@
 use serde::Deserialize;
 
 use super::Ordering;
+use super::scheduling::SchedulerSettings;
 use crate::error::{Error, Result};
 
 /// Every key, so that an unknown one can be answered with the nearest.
-const KEYS: [&str; 6] = [
+const KEYS: [&str; 13] = [
     "memory-quota",
     "case-sensitive",
     "filter.rules",
     "sink.ordering",
     "sink.transaction-atomicity",
     "scheduler.enable-table-across-nodes",
+    "scheduler.min-traffic-percentage",
+    "scheduler.max-traffic-percentage",
+    "scheduler.balance-score-threshold",
+    "scheduler.min-balance-traffic",
+    "scheduler.write-key-threshold",
+    "scheduler.move-deadline",
+    "scheduler.switch-deadline",
 ];
 
 #[derive(Debug, Default, Deserialize)]
@@ -22,7 +30,7 @@ pub(super) struct Settings {
     pub case_sensitive: bool,
     pub filter: FilterSettings,
     sink: SinkSettings,
-    scheduler: SchedulerSettings,
+    pub scheduler: SchedulerSettings,
 }
 
 #[derive(Debug, Default, Deserialize)]
@@ -43,12 +51,6 @@ struct SinkSettings {
 enum Atomicity {
     None,
     Table,
-}
-
-#[derive(Debug, Default, Deserialize)]
-#[serde(default, rename_all = "kebab-case")]
-struct SchedulerSettings {
-    enable_table_across_nodes: bool,
 }
 
 impl Settings {
