@@ -28,6 +28,8 @@ pub(crate) use coordinator::{Authority, Coordinator, Hub, Services};
 pub(crate) use data_dir::{DataDir, Lock};
 pub(crate) use ledger::{Metadata, VolatileMetadata};
 pub(crate) use members::MAX_NODES;
+#[cfg(feature = "testkit")]
+pub(crate) use scheduler::overload;
 pub(crate) use scheduler::{Gate, Scheduler};
 pub use status::{State, Status};
 pub(crate) use wishes::{Subject, Wish};

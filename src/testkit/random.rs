@@ -7,7 +7,7 @@ use super::scenario::Scenario;
 const STEPS: [&str; 5] = ["place", "prepare", "hand-over", "activate", "release"];
 const ACTORS: [&str; 9] =
     ["coordinator", "scheduler", "maintainer", "move", "reader", "node", "store", "manager", "dispatcher"];
-const KINDS: [&str; 8] = ["Heartbeat", "Assign", "Holding", "Probe", "Order", "View", "Append", "Subscribe"];
+const KINDS: [&str; 8] = ["Heartbeat", "Assign", "Holding", "Renew", "Order", "View", "Append", "Subscribe"];
 
 struct Author {
     random: Rng,

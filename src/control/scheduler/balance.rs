@@ -94,7 +94,8 @@ impl Balancer<'_> {
                 let (high, low) = (planned.of(from), planned.of(to));
                 let miss = |flow: &Flow| (flow.rates.mean() - (high - low).mean() / 2.0).abs();
                 let here = flows.iter().filter(|flow| *moves.get(&flow.span.id).unwrap_or(&flow.node) == from);
-                let flow = here.filter(|flow| fits(flow.rates, high, low)).min_by(|a, b| miss(a).total_cmp(&miss(b)))?;
+                let flow =
+                    here.filter(|flow| fits(flow.rates, high, low)).min_by(|a, b| miss(a).total_cmp(&miss(b)))?;
                 Some((flow, from, to))
             });
             let Some((flow, from, to)) = step else { break };

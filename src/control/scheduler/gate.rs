@@ -224,7 +224,7 @@ impl Nodes {
 }
 
 /// Every sign of overload in a report. Sink output is none: a node that is drowning delivers little.
-fn overload(status: &NodeStatus) -> Option<String> {
+pub(crate) fn overload(status: &NodeStatus) -> Option<String> {
     let mut signs = Vec::new();
     if status.utilization >= MAX_UTILIZATION {
         let (busy, input) = (status.utilization * 100.0, bytes(status.input_rate as f64));

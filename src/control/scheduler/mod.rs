@@ -19,6 +19,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub(crate) use gate::Gate;
+#[cfg(feature = "testkit")]
+pub(crate) use gate::overload;
 use outbox::Effect;
 use planner::Planner;
 

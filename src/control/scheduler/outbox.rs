@@ -12,7 +12,11 @@ use crate::protocol::{MoveId, NodeId, NodeStatus, RunId, ToMaintainer};
 #[derive(Debug)]
 pub(super) enum Effect {
     Tell(RunId, ToMaintainer),
-    Route { id: MoveId, attempt: usize, nodes: Result<Vec<NodeId>, String> },
+    Route {
+        id: MoveId,
+        attempt: usize,
+        nodes: Result<Vec<NodeId>, String>,
+    },
     Emit(ControlEventKind),
     Show(NodeStatus),
     /// No other node is to be shown.

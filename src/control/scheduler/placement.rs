@@ -29,7 +29,8 @@ impl Placement {
         if self.verdicts.values().any(Verdict::passes) {
             return None;
         }
-        let each: Vec<_> = self.verdicts.iter().map(|(node, verdict)| format!("{node} is {}", verdict.reason)).collect();
+        let each: Vec<_> =
+            self.verdicts.iter().map(|(node, verdict)| format!("{node} is {}", verdict.reason)).collect();
         let reason = match each.is_empty() {
             true => "there is no other node".to_owned(),
             false => format!("no node is fit: {}", each.join("; ")),
@@ -67,7 +68,9 @@ impl Placement {
         let (spans, traffic) = (self.spans.get(&node).copied().unwrap_or_default(), self.loads.of(node));
         let outcome = format!("it will have {spans} span{} and {traffic}", if spans == 1 { "" } else { "s" });
         match self.verdicts.get(&node).filter(|verdict| !verdict.passes()) {
-            Some(verdict) => format!("{node} is {}, but no node is better and this cannot wait; {outcome}", verdict.reason),
+            Some(verdict) => {
+                format!("{node} is {}, but no node is better and this cannot wait; {outcome}", verdict.reason)
+            }
             None => format!("{node} is among the least loaded of the fit nodes; {outcome}"),
         }
     }

@@ -66,7 +66,9 @@ impl Round<'_> {
         let hot = self.divisible(feed).into_iter().filter(|(flow, _)| flow.rates.least() > threshold);
         for (flow, most) in hot.take(MAX_MOVES) {
             let why = format!("{} is above write-key-threshold, {}/s", describe(flow), bytes(threshold));
-            let Some(mut placement) = self.placement(run, &[flow], &format!("{why}, but is not split")) else { continue };
+            let Some(mut placement) = self.placement(run, &[flow], &format!("{why}, but is not split")) else {
+                continue;
+            };
             let parts = ((flow.rates.mean() / (threshold * PART_FILL)).ceil() as usize).clamp(2, most);
             let to = placement.spread(flow.rates, parts);
             self.splits.split_by_scheduler(run, flow, self.now);
@@ -82,7 +84,9 @@ impl Round<'_> {
         for Cooled { table, parts, rates, limit } in free.take(MAX_MOVES) {
             let Some(first) = parts.first() else { continue };
             let why = format!("{} has cooled to {rates}, within {}/s", tables(first), bytes(limit));
-            let Some(mut placement) = self.placement(run, &parts, &format!("{why}, but is not merged")) else { continue };
+            let Some(mut placement) = self.placement(run, &parts, &format!("{why}, but is not merged")) else {
+                continue;
+            };
             let to = placement.spread(rates, 1);
             // Otherwise balancing would split it again.
             if rates.mean() <= self.loads.average().mean() * SLIGHT
@@ -113,7 +117,12 @@ impl Round<'_> {
                     before.of(node),
                     verdict.reason
                 );
-                self.out.refused(run, Topic::Balance, Refusal { node: Some(node), flaws: verdict.flaws, reason }, self.now);
+                self.out.refused(
+                    run,
+                    Topic::Balance,
+                    Refusal { node: Some(node), flaws: verdict.flaws, reason },
+                    self.now,
+                );
             }
         }
         let (flows, fit) = (self.movable(feed), self.fit(run));

@@ -28,7 +28,10 @@ struct History {
 enum Cut {
     ByHost,
     /// With its traffic at the time, and the windows in a row in which it has been cool since.
-    ByScheduler { rate: f64, cool: u32 },
+    ByScheduler {
+        rate: f64,
+        cool: u32,
+    },
 }
 
 /// A split table that has cooled.

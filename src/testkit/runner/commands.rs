@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use super::{Load, PATIENCE, Runner, World};
 use crate::actor::within;
 use crate::config::Changefeed;
-use crate::control::Gate;
+use crate::control::{Gate, overload};
 use crate::error::{Error, Result};
 use crate::protocol::{CALL_LIMIT, NodeId};
 use crate::runtime::Destination;
@@ -24,7 +24,7 @@ const ANSWER: Duration = Duration::from_secs(10);
 
 pub(super) fn gate(admit: Arc<Mutex<Admit>>) -> Gate {
     Arc::new(move |status| match &*admit.lock() {
-        Admit::Default => None,
+        Admit::Default => overload(status),
         Admit::Only(nodes) if !nodes.contains(&status.id) => Some("the scenario says so".to_owned()),
         Admit::All | Admit::Only(_) => None,
     })
