@@ -8,7 +8,7 @@ use tidemill::testkit::{Outcome, Rig, Scenario, Scene};
 
 use super::{show, simulate};
 
-const INCIDENT: &str = include_str!("../../tests/scenarios/incident_demo.txt");
+const INCIDENT: &str = include_str!("demo.txt");
 const REDRAW: Duration = Duration::from_millis(200);
 /// How often lag and load are printed where they cannot be redrawn.
 const REPRINT: Duration = Duration::from_secs(2);

@@ -116,7 +116,7 @@ impl Hub {
                 let mut objections: Vec<_> = board
                     .nodes
                     .iter()
-                    .filter_map(|it| Some(format!("{}: {}", it.id, it.objection.as_ref()?)))
+                    .filter_map(|it| it.objection.clone())
                     .collect();
                 objections.sort();
                 let cause =

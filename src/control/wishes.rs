@@ -145,7 +145,7 @@ impl Hub {
         objection.map_or(Ok(()), |objection| {
             Err(Error::new(
                 ErrorKind::Unavailable,
-                format!("{node} is no fit destination: {objection}"),
+                objection,
                 "choose another node, wait, or force the move",
             ))
         })

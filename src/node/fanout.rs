@@ -15,8 +15,11 @@ use crate::source::Event;
 
 /// Each costs the source a connection and a decoding of its log. Subscribers beyond them share one, or wait.
 const MAX_CATCH_UPS: usize = 4;
-/// A subscriber whose store is merely slow may hold up other changefeeds for this many ticks.
+/// A subscriber whose store is merely slow may hold up other changefeeds for this many ticks. One that has been silent
+/// for as long may not hold up its own either.
 const PATIENCE_TICKS: u32 = 10;
+/// The same for one that only prepares a move, whatever it holds up.
+const STANDBY_PATIENCE_TICKS: u32 = 3;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum StreamId {
@@ -56,6 +59,7 @@ struct Subscriber {
     bytes: u64,
     limit: u64,
     detached: bool,
+    standby: bool,
     refusal: Option<Error>,
     silent_ticks: u32,
     blocking_ticks: u32,
@@ -139,7 +143,7 @@ impl Fanout {
 
     pub fn handle(&mut self, mail: ToReader, now: Time, out: &mut Vec<Effect>) {
         match mail {
-            ToReader::Subscribe { link, tables, cursor, resume, limit } => {
+            ToReader::Subscribe { link, tables, cursor, resume, limit, standby } => {
                 if self.subscribers.get(&link.intake).is_some_and(|known| known.link.attempt >= link.attempt) {
                     return;
                 }
@@ -157,18 +161,19 @@ impl Fanout {
                     bytes: 0,
                     limit,
                     detached: false,
+                    standby,
                     refusal: None,
                     silent_ticks: 0,
                     blocking_ticks: 0,
                 };
                 self.subscribers.insert(link.intake, subscriber);
             }
-            ToReader::Credit { link, limit, detached, probe } => {
+            ToReader::Credit { link, limit, detached, standby, probe } => {
                 let Some(subscriber) = self.subscribers.get_mut(&link.intake).filter(|known| known.link == link) else {
                     return out.push(Effect::Send(link.node.store(), ToStore::Lost { link }));
                 };
                 (subscriber.limit, subscriber.detached) = (subscriber.limit.max(limit), detached);
-                subscriber.silent_ticks = 0;
+                (subscriber.standby, subscriber.silent_ticks) = (standby, 0);
                 if probe {
                     subscriber.send_standing(&self.streams, out);
                 }
@@ -293,8 +298,10 @@ impl Fanout {
             other.cursor >= tail.end()
                 && if slow.detached {
                     rivals || id == StreamId::Live
+                } else if slow.standby {
+                    slow.blocking_ticks >= STANDBY_PATIENCE_TICKS
                 } else {
-                    rivals && slow.blocking_ticks >= PATIENCE_TICKS
+                    slow.silent_ticks >= PATIENCE_TICKS || rivals && slow.blocking_ticks >= PATIENCE_TICKS
                 }
         };
         let blockers = seated().filter(|slow| slow.blocks(tail) && seated().any(|other| starves(slow, other)));

@@ -39,6 +39,8 @@ pub(crate) enum ToReader {
         cursor: Version,
         resume: Watermark,
         limit: u64,
+        /// None of its spans is being written, so nobody should wait for it.
+        standby: bool,
     },
     /// Of the link's tables, only these are still wanted. They are in order.
     Narrow {
@@ -51,6 +53,7 @@ pub(crate) enum ToReader {
         link: Link,
         limit: u64,
         detached: bool,
+        standby: bool,
         probe: bool,
     },
     Unsubscribe {

@@ -165,10 +165,8 @@ impl Intake {
         (self.serving, self.blocks, self.bytes) = (None, 0, 0);
         self.limit = self.credit();
         let Self { link, cursor, limit, .. } = *self;
-        self.send(
-            ToReader::Subscribe { link, tables: self.tables.clone(), cursor, resume: self.watermark.clone(), limit },
-            out,
-        );
+        let (tables, resume, standby) = (self.tables.clone(), self.watermark.clone(), !self.feeds_writers());
+        self.send(ToReader::Subscribe { link, tables, cursor, resume, limit, standby }, out);
     }
 
     pub fn unsubscribe(&self, out: &mut Vec<Effect>) {
@@ -240,7 +238,8 @@ impl Intake {
             self.limit = self.bytes + credit;
         }
         if top_up || probe || detached != was_detached {
-            self.send(ToReader::Credit { link: self.link, limit: self.limit, detached, probe }, out);
+            let standby = !self.feeds_writers();
+            self.send(ToReader::Credit { link: self.link, limit: self.limit, detached, standby, probe }, out);
         }
     }
 

@@ -233,7 +233,7 @@ fn a_wish_that_cannot_be_met_is_refused_with_the_reason() {
         world.see_out(runtime.move_table("feed", "app.t0", there).await).await;
         simulation.heal();
         sleep(Duration::from_secs(2)).await;
-        refused(runtime.move_table("feed", "app.t0", there).await.err(), "is no fit destination");
+        refused(runtime.move_table("feed", "app.t0", there).await.err(), "is cooling down");
         let (forced, _) = world.see_out(runtime.move_table("feed", "app.t0", Destination::forced(there)).await).await;
         assert_eq!(forced.outcome, Some(MoveOutcome::Done));
 
