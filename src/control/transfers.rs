@@ -153,9 +153,9 @@ impl Transfers {
             ToScheduler::Moving { id, run, purpose, from: transfer.origins.clone(), to: transfer.view.to.clone() };
         let status = transfer.status(&self.plan, None, self.origin, scene.now);
         scene.out.extend([
+            Effect::MoveStatus(status),
             Effect::Move(id, transfer.view.clone()),
             Effect::Scheduler(moving),
-            Effect::MoveStatus(status),
         ]);
     }
 
