@@ -43,7 +43,7 @@ pub enum ErrorKind {
     OutputClosed,
     /// The data directory cannot be used.
     DataDir,
-    /// The runtime has stopped, or an actor restarted while it served the request.
+    /// What served the request is gone for good: a dead producer, an actor that restarted, a runtime that has stopped.
     Interrupted,
 }
 
@@ -51,8 +51,10 @@ pub enum ErrorKind {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Class {
-    /// Reconnect with backoff, and replay what was not acknowledged.
+    /// Try again with backoff, and replay what was not acknowledged.
     Retry,
+    /// What failed cannot be used any more: make it anew, then retry.
+    Rebuild,
     /// Retrying cannot help: the changefeed fails and its checkpoint stands.
     Halt,
 }
@@ -95,7 +97,8 @@ impl Error {
     /// The smallest response that can work.
     pub fn class(&self) -> Class {
         match self.kind() {
-            ErrorKind::Unavailable | ErrorKind::Interrupted => Class::Retry,
+            ErrorKind::Unavailable => Class::Retry,
+            ErrorKind::Interrupted => Class::Rebuild,
             ErrorKind::Config
             | ErrorKind::Denied
             | ErrorKind::Prerequisite

@@ -49,11 +49,10 @@ pub use config::{Changefeed, Ordering, Snapshot, Uri};
 pub use control::{ControlEvent, ControlEventKind, ControlEvents, SpanStatus, State, Status};
 pub use error::{Class, Error, ErrorKind, Result};
 pub use protocol::{
-    Attempt, BlockedBy, CatchUp, CatchUpStage, MoveId, MoveKind, MoveOutcome, MoveStatus, MoveStep, NodeId, NodeStatus,
-    Stage,
+    Attempt, BlockedBy, CatchUp, CatchUpStage, MoveId, MoveKind, MoveOutcome, MoveStatus, MoveStep, NodeStatus, Stage,
 };
 pub use runtime::{Batches, Builder, Destination, Runtime};
-pub use sink::{Batch, Lease, Sink, SinkContext, SinkFactory};
+pub use sink::{Batch, Lease, Sink, SinkContext, SinkFactory, Takeover};
 #[cfg(feature = "postgres")]
 pub use source::postgres;
 pub use source::{

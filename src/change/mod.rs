@@ -20,7 +20,7 @@ pub(crate) use de::{Shape, non_finite};
 pub use position::{Position, Version, Watermark};
 pub use record::{Change, Op};
 pub use row::{Row, RowBuf};
-pub use span::{Epoch, Span, SpanId};
+pub use span::{Epoch, Held, NodeId, Span, SpanId};
 pub(crate) use span::{covers, overlaps};
 pub use table::{Column, Table, TableId, TableName, Type};
 pub(crate) use time::Iso;

@@ -1,10 +1,11 @@
-//! Spans, the unit of order and of scheduling, and the epochs under which they are written.
+//! Spans, the unit of order and of scheduling, and the nodes and epochs under which they are written.
 
 use std::fmt;
 use std::ops::RangeInclusive;
 
 use serde::{Deserialize, Serialize};
 
+use super::position::Version;
 use super::table::{TableId, TableName};
 
 /// A span's number within its changefeed.
@@ -35,6 +36,11 @@ impl Span {
         Self { id, tables, hashes: 0..=u32::MAX }
     }
 
+    /// Says that all of it is held up to `through`.
+    pub fn held(&self, through: Version) -> Vec<Held> {
+        self.tables.iter().map(|(table, _)| Held { table: *table, hashes: self.hashes.clone(), through }).collect()
+    }
+
     /// False for a part of a split table.
     pub fn is_whole(&self) -> bool {
         self.hashes == (0..=u32::MAX)
@@ -52,3 +58,24 @@ pub(crate) fn covers(outer: &RangeInclusive<u32>, inner: &RangeInclusive<u32>) -
 /// A number that rises each time a span gets a new writer, across restarts too.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Epoch(pub u64);
+
+/// A node's number; prints as `n1`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct NodeId(pub u32);
+
+impl fmt::Display for NodeId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "n{}", self.0)
+    }
+}
+
+/// How far a target durably holds some of a table's rows: every change to them up to `through`, inclusive.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Held {
+    /// The table.
+    pub table: TableId,
+    /// The rows' key hashes.
+    pub hashes: RangeInclusive<u32>,
+    /// The last change.
+    pub through: Version,
+}

@@ -41,11 +41,9 @@ pub fn transaction(offset: u64, table: &Arc<Table>, steps: impl IntoIterator<Ite
 
 pub fn context(uri: &str) -> SinkContext {
     SinkContext {
-        uri: uri.parse().unwrap(),
-        changefeed: "cdc".into(),
-        incarnation: "1".into(),
         source_scheme: "postgres".into(),
         source_database: "shop".into(),
+        ..SinkContext::new(uri.parse().unwrap(), "cdc")
     }
 }
 
@@ -98,7 +96,7 @@ impl Feeder {
     pub fn batch(&mut self, ids: impl IntoIterator<Item = i64>, notes: &str) -> Batch {
         self.issued += 1;
         let inserts = ids.into_iter().map(|id| (Op::Insert, None, order(id, Value::Text(notes))));
-        let lease = Arc::new(Lease { span: Arc::new(Span::whole(SpanId(1), Vec::new())), epoch: Epoch(1) });
+        let lease = Arc::new(Lease::new(Arc::new(Span::whole(SpanId(1), Vec::new())), Epoch(1)));
         let ticket = self.prefix.issue(Version::end_of(Position::at(self.issued)));
         Batch::new(lease, Arc::default(), transaction(self.issued, &orders(), inserts), Permit::default(), ticket)
     }

@@ -1,9 +1,11 @@
 //! A changefeed as the user describes it, and the checked form that the runtime stores.
 
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 
 use super::settings::Settings;
-use super::{Filter, Ordering, Scheduling, Uri};
+use super::{Filter, Ordering, Scheduling, SinkOptions, Uri};
 use crate::change::Position;
 use crate::error::{Error, Result};
 
@@ -131,6 +133,9 @@ impl Changefeed {
             ordering: self.ordering.or(settings.ordering()),
             memory_quota,
             scheduling: settings.scheduler.check()?,
+            sink_options: SinkOptions::default(),
+            retry_limit: settings.retry_limit()?,
+            max_retained_bytes: settings.max_retained_bytes()?,
             id: self.id,
         };
         Ok(Request { definition, snapshot, start: self.start })
@@ -164,4 +169,9 @@ pub(crate) struct Definition {
     pub memory_quota: usize,
     #[serde(default)]
     pub scheduling: Scheduling,
+    #[serde(default)]
+    pub sink_options: SinkOptions,
+    /// None for the default.
+    pub retry_limit: Option<Duration>,
+    pub max_retained_bytes: Option<u64>,
 }

@@ -4,6 +4,7 @@ mod changefeed;
 mod filter;
 mod scheduling;
 mod settings;
+mod sink;
 mod uri;
 
 pub use changefeed::{Changefeed, Snapshot};
@@ -11,6 +12,7 @@ pub(crate) use changefeed::{Definition, Request};
 pub(crate) use filter::Filter;
 pub(crate) use scheduling::Scheduling;
 use serde::{Deserialize, Serialize};
+pub(crate) use sink::SinkOptions;
 pub use uri::Uri;
 
 use crate::error::Error;

@@ -11,6 +11,7 @@ use crate::error::{Error, Result};
 /// Deadlines are checked ten times a second, so a shorter one could not be kept.
 const SHORTEST_DEADLINE: Duration = Duration::from_millis(100);
 const LONGEST_DEADLINE: Duration = Duration::from_secs(3600);
+pub(super) const DEADLINE: &str = r#"a duration from "100ms" to "1h", such as "10s""#;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -68,16 +69,11 @@ pub(super) struct SchedulerSettings {
 impl SchedulerSettings {
     pub fn check(&self) -> Result<Scheduling> {
         const RATE: &str = "a whole number of bytes per second, 0 or more";
-        const DEADLINE: &str = r#"a duration from "100ms" to "1h", such as "10s""#;
         let number = |value: &toml::Value| value.as_float().or(value.as_integer().map(|whole| whole as f64));
         let below_one = |value: &_| number(value).filter(|share| *share > 0.0 && *share < 1.0);
         let above_one = |value: &_| number(value).filter(|share| *share > 1.0 && share.is_finite());
         let count = |value: &toml::Value| u32::try_from(value.as_integer()?).ok().filter(|count| *count > 0);
         let rate = |value: &toml::Value| u64::try_from(value.as_integer()?).ok();
-        let deadline = |value: &toml::Value| {
-            let duration = Duration::try_from(value.as_str()?.parse::<SignedDuration>().ok()?).ok()?;
-            (SHORTEST_DEADLINE..=LONGEST_DEADLINE).contains(&duration).then_some(duration)
-        };
 
         let mut checked = Scheduling::default();
         let (min, max) = (&mut checked.min_traffic_percentage, &mut checked.max_traffic_percentage);
@@ -93,6 +89,11 @@ impl SchedulerSettings {
     }
 }
 
+pub(super) fn deadline(value: &toml::Value) -> Option<Duration> {
+    let duration = Duration::try_from(value.as_str()?.parse::<SignedDuration>().ok()?).ok()?;
+    (SHORTEST_DEADLINE..=LONGEST_DEADLINE).contains(&duration).then_some(duration)
+}
+
 fn set<T>(
     setting: &mut T,
     key: &str,
@@ -100,16 +101,28 @@ fn set<T>(
     read: impl Fn(&toml::Value) -> Option<T>,
     range: &str,
 ) -> Result<()> {
-    let Some(value) = given else { return Ok(()) };
+    if let Some(value) = checked(&format!("scheduler.{key}"), given, read, range)? {
+        *setting = value;
+    }
+    Ok(())
+}
+
+/// The value of a key, if it is given and `read` takes it.
+pub(super) fn checked<T>(
+    key: &str,
+    given: &Option<toml::Value>,
+    read: impl Fn(&toml::Value) -> Option<T>,
+    range: &str,
+) -> Result<Option<T>> {
+    let Some(value) = given else { return Ok(None) };
     let shown: &dyn Debug = match value {
         toml::Value::Integer(number) => number,
         toml::Value::Float(number) => number,
         toml::Value::String(text) => text,
         other => &format_args!("this {}", other.type_str()),
     };
-    let invalid = || Error::config(format!("scheduler.{key} cannot be {shown:?}"), format!("give {range}"));
-    *setting = read(value).ok_or_else(invalid)?;
-    Ok(())
+    let invalid = || Error::config(format!("{key} cannot be {shown:?}"), format!("give {range}"));
+    read(value).map(Some).ok_or_else(invalid)
 }
 
 #[cfg(test)]

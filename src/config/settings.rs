@@ -1,16 +1,20 @@
 //! The changefeed TOML. Keys that TiCDC also has keep its names.
 
+use std::time::Duration;
+
 use serde::Deserialize;
 
 use super::Ordering;
-use super::scheduling::SchedulerSettings;
+use super::scheduling::{DEADLINE, SchedulerSettings, checked, deadline};
 use crate::error::{Error, Result};
 
 /// Every key, so that an unknown one can be answered with the nearest.
-const KEYS: [&str; 13] = [
+const KEYS: &[&str] = &[
     "memory-quota",
     "case-sensitive",
     "filter.rules",
+    "source.max-retained-bytes",
+    "sink.retry-limit",
     "sink.ordering",
     "sink.transaction-atomicity",
     "scheduler.enable-table-across-nodes",
@@ -29,6 +33,7 @@ pub(super) struct Settings {
     pub memory_quota: Option<usize>,
     pub case_sensitive: bool,
     pub filter: FilterSettings,
+    source: SourceSettings,
     sink: SinkSettings,
     pub scheduler: SchedulerSettings,
 }
@@ -41,7 +46,14 @@ pub(super) struct FilterSettings {
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, rename_all = "kebab-case")]
+struct SourceSettings {
+    max_retained_bytes: Option<toml::Value>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, rename_all = "kebab-case")]
 struct SinkSettings {
+    retry_limit: Option<toml::Value>,
     ordering: Option<Ordering>,
     transaction_atomicity: Option<Atomicity>,
 }
@@ -67,6 +79,15 @@ impl Settings {
         toml::from_str(text).map_err(invalid)
     }
 
+    pub fn retry_limit(&self) -> Result<Option<Duration>> {
+        checked("sink.retry-limit", &self.sink.retry_limit, deadline, DEADLINE)
+    }
+
+    pub fn max_retained_bytes(&self) -> Result<Option<u64>> {
+        let bytes = |value: &toml::Value| u64::try_from(value.as_integer()?).ok().filter(|bytes| *bytes > 0);
+        checked("source.max-retained-bytes", &self.source.max_retained_bytes, bytes, "a whole number of bytes above 0")
+    }
+
     pub fn ordering(&self) -> Option<Ordering> {
         let by_key = self.scheduler.enable_table_across_nodes.then_some(Ordering::Key);
         self.sink.ordering.or(by_key).or(self.sink.transaction_atomicity.as_ref().map(|_| Ordering::Table))
@@ -79,7 +100,7 @@ fn check_keys(prefix: &str, table: &toml::Table) -> Result<()> {
         match value.as_table() {
             _ if KEYS.contains(&path.as_str()) => {}
             Some(section) => check_keys(&format!("{path}."), section)?,
-            None => return Err(super::unknown("changefeed setting", &path, &KEYS)),
+            None => return Err(super::unknown("changefeed setting", &path, KEYS)),
         }
     }
     Ok(())

@@ -13,9 +13,10 @@ use super::coordinator::Hub;
 use super::sources::{SourceState, close};
 use crate::actor::within;
 use crate::change::{Position, Watermark};
-use crate::config::{Definition, Request, Snapshot, Uri, list};
+use crate::config::{Definition, Request, Snapshot, list};
 use crate::error::{Error, ErrorKind, Result};
 use crate::protocol::CALL_LIMIT;
+use crate::sink::SinkContext;
 use crate::source::{self, ChunkRequest, Source, TableInfo};
 
 /// What the checks found.
@@ -32,13 +33,14 @@ impl Hub {
     pub(super) async fn examine(&self, request: &Request, stored: Option<&ChangefeedRecord>) -> Result<Admission> {
         let definition = &request.definition;
         if let Some(stored) = stored {
-            check_same_sink(&stored.definition, definition)?;
+            self.check_same_sink(stored, definition)?;
         }
         let incarnation = match stored {
             Some(stored) => stored.incarnation,
             None => self.ledger().next_number().await?,
         };
-        let sink = self.services().sinks.make(&self.sink_context(definition, incarnation))?;
+        let context = self.sink_context(definition, incarnation);
+        self.services().sinks.make(&context)?;
         let source = self.make_source(&definition.source)?;
         let examine = async {
             let identity = within(CALL_LIMIT, "source", source.identify()).await?;
@@ -54,6 +56,9 @@ impl Hub {
         let admission = examine.await;
         close(&*source).await;
         let admission = admission?;
+        let names = admission.kept.iter().map(|table| &table.name);
+        let tables = names.chain(admission.added.iter().map(|table| &table.name)).cloned().collect();
+        let sink = self.services().sinks.make(&SinkContext { tables, ..context })?;
         let connect = async {
             let connected = sink.connect().await;
             sink.close().await;
@@ -124,15 +129,20 @@ impl Hub {
         let record = ChangefeedRecord { incarnation, definition, source: state.id, tables, start, intent: Intent::Run };
         self.ledger().put(Record::Changefeed(Arc::new(record))).await
     }
-}
 
-fn check_same_sink(stored: &Definition, asked: &Definition) -> Result<()> {
-    if stored.sink.as_ref().map(Uri::anonymous) == asked.sink.as_ref().map(Uri::anonymous) {
-        return Ok(());
+    fn check_same_sink(&self, stored: &ChangefeedRecord, asked: &Definition) -> Result<()> {
+        let target = |definition: &Definition| {
+            let Some(uri) = &definition.sink else { return Ok("a subscriber".to_owned()) };
+            let sink = self.services().sinks.make(&self.sink_context(definition, stored.incarnation))?;
+            Ok(sink.target().unwrap_or_else(|| uri.anonymous().to_string()))
+        };
+        let (had, wanted): (String, String) = (target(&stored.definition)?, target(asked)?);
+        if had == wanted {
+            return Ok(());
+        }
+        let cause = format!("changefeed {} delivers to {had}, not to {wanted}", asked.id);
+        Err(Error::config(cause, "give the stored sink, or use a new changefeed id"))
     }
-    let name = |sink: &Option<Uri>| sink.as_ref().map_or("a subscriber".to_owned(), ToString::to_string);
-    let cause = format!("changefeed {} delivers to {}, not to {}", stored.id, name(&stored.sink), name(&asked.sink));
-    Err(Error::config(cause, "give the stored sink, or use a new changefeed id"))
 }
 
 /// The tables that the changefeed keeps, and those that it takes on.

@@ -113,11 +113,7 @@ impl Hub {
             } else if owned < fewest {
                 (fewest, since) = (owned, clock.now());
             } else if clock.now() >= since + REMOVAL_PATIENCE {
-                let mut objections: Vec<_> = board
-                    .nodes
-                    .iter()
-                    .filter_map(|it| it.objection.clone())
-                    .collect();
+                let mut objections: Vec<_> = board.nodes.iter().filter_map(|it| it.objection.clone()).collect();
                 objections.sort();
                 let cause =
                     format!("{node} still has {owned} spans after {REMOVAL_PATIENCE:?} ({})", objections.join("; "));

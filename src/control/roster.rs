@@ -250,7 +250,7 @@ impl Roster {
         heartbeat.delivered = heartbeat.delivered.max(last.map_or(0, |last| last.delivered));
         let waits_for_sink = matches!(heartbeat.waiting, Some((Stage::Sink, _)));
         if let Some(error) = &heartbeat.sink_fault {
-            if error.class() == Class::Retry && grant.rebuild_at.is_none() {
+            if error.class() != Class::Halt && grant.rebuild_at.is_none() {
                 tracing::warn!(%node, %error, "the sink failed; rebuilding it");
                 grant.rebuild_at = Some(now + grant.backoff.next(random));
             }

@@ -57,13 +57,17 @@ impl Hub {
             incarnation: format!("{}-{incarnation}", self.services().owner),
             source_scheme: definition.source.scheme().to_owned(),
             source_database: definition.source.path().to_owned(),
+            node: None,
+            tables: Arc::new([]),
+            options: definition.sink_options.clone(),
         }
     }
 
     /// Starts a stored changefeed that is not running, from its checkpoint.
     pub(super) async fn start(self: &Rc<Self>, id: &str) -> Result<()> {
         let mut record = self.record(id)?;
-        let sink = self.sink_context(&record.definition, record.incarnation);
+        let tables = record.tables.iter().map(|table| table.name.clone()).collect();
+        let sink = SinkContext { tables, ..self.sink_context(&record.definition, record.incarnation) };
         let default_ordering = self.services().sinks.make(&sink)?.ordering();
         let source = self.source_state(record.source);
         self.check_captures(&record)?;

@@ -248,7 +248,7 @@ impl Transfer {
     fn activate(&mut self, roster: &mut Roster) -> Option<MoveStep> {
         let start = self.stops.iter().min_by_key(|stop| stop.position)?;
         let beyond = self.origins.iter().zip(&self.stops).filter(|(_, stop)| stop.position > start.position);
-        let delivered: Vec<_> = beyond.map(|((span, _), stop)| (span.hashes.clone(), stop.end())).collect();
+        let delivered: Vec<_> = beyond.flat_map(|((span, _), stop)| span.held(stop.end())).collect();
         self.origins.iter().for_each(|(span, node)| roster.set_mode(*node, span.id, Mode::Standby));
         for (span, node) in self.destinations() {
             if let Some(duty) = roster.activate(node, span.id, start) {

@@ -143,11 +143,7 @@ impl Hub {
             .filter(|status| !force && !status.draining)
             .and_then(|status| status.objection.clone());
         objection.map_or(Ok(()), |objection| {
-            Err(Error::new(
-                ErrorKind::Unavailable,
-                objection,
-                "choose another node, wait, or force the move",
-            ))
+            Err(Error::new(ErrorKind::Unavailable, objection, "choose another node, wait, or force the move"))
         })
     }
 

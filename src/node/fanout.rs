@@ -205,7 +205,7 @@ impl Fanout {
                     stream.backoff.reset();
                 }
             }
-            Err(error) if error.class() == Class::Retry => {
+            Err(error) if error.class() != Class::Halt => {
                 tracing::warn!(stream = ?id, %error, "cannot read the source; retrying");
                 stream.fault = Some((error, now + stream.backoff.next(&mut self.random)));
             }

@@ -18,7 +18,7 @@ use crate::protocol::{
     Assignment, CALL_LIMIT, Heartbeat, Mode, NodeId, Progress, REPEAT_TICKS, Stage, TICK, ToMaintainer, ToManager,
     ToStore,
 };
-use crate::sink::{Lease, Sink, Sinks};
+use crate::sink::{Lease, Sink, SinkContext, Sinks};
 
 /// What the Agent keeps for a manager, and from which a restart begins.
 pub(super) struct Held {
@@ -81,9 +81,10 @@ impl Manager {
     }
 
     fn connect(&mut self, cx: &mut Cx<'_, Self>) {
-        let (sinks, plan) = (self.sinks.clone(), self.assignment.plan.clone());
+        let (sinks, plan) = (self.sinks.clone(), &self.assignment.plan);
+        let context = SinkContext { node: Some(self.node), ..plan.sink.clone() };
         let connect = within(CALL_LIMIT, "sink", async move {
-            let sink = Connected(sinks.make(&plan.sink)?);
+            let sink = Connected(sinks.make(&context)?);
             sink.0.connect().await.map(|()| sink)
         });
         let task = cx.spawn(connect, |this, connected, cx| {
@@ -109,7 +110,7 @@ impl Manager {
         for duty in duties.iter().filter(|duty| duty.mode != Mode::Standby) {
             let running = old.remove(&duty.span.id).filter(|(epoch, _)| *epoch == duty.epoch);
             let start = || {
-                let (post, lease) = (post.clone(), Arc::new(Lease { span: duty.span.clone(), epoch: duty.epoch }));
+                let (post, lease) = (post.clone(), Arc::new(Lease::new(duty.span.clone(), duty.epoch)));
                 let dispatcher = move |_: &_| Dispatcher::new(post.clone(), lease.clone());
                 (
                     duty.epoch,

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Assignment, Heartbeat, NodeId};
 use crate::actor::{Address, Mail, Permit};
-use crate::change::{Block, Epoch, SpanId, TableId, Version, Watermark};
+use crate::change::{Block, Epoch, Held, SpanId, TableId, Version, Watermark};
 use crate::error::Error;
 
 /// One attempt to feed some of a run's spans on one node. After any gap the store makes a new one.
@@ -82,12 +82,12 @@ pub(crate) struct Round {
 }
 
 /// Where a round starts.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum Replay {
     /// The same sink carries on: after the last acknowledged batch.
     Unacknowledged,
     /// The span was opened anew: after the last transaction acknowledged in full, or after what the target holds.
-    Transactions { held: Option<Version> },
+    Transactions { held: Vec<Held> },
 }
 
 #[derive(Debug, Serialize, Deserialize)]

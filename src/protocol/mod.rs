@@ -8,8 +8,6 @@ mod data;
 mod load;
 mod moves;
 
-use std::fmt;
-use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -23,7 +21,8 @@ pub use moves::{Attempt, MoveId, MoveKind, MoveOutcome, MoveStatus, MoveStep};
 use serde::{Deserialize, Serialize};
 
 use crate::actor::Address;
-use crate::change::{Epoch, Position, Span, SpanId, Version, Watermark};
+pub(crate) use crate::change::NodeId;
+use crate::change::{Epoch, Held, Position, Span, SpanId, Watermark};
 use crate::config::Scheduling;
 use crate::sink::SinkContext;
 
@@ -36,16 +35,6 @@ pub(crate) const REPEAT_TICKS: u32 = 5;
 pub(crate) const LEASE_TICKS: u32 = 100;
 /// The longest wait for a source or sink to answer a request.
 pub(crate) const CALL_LIMIT: Duration = Duration::from_secs(90);
-
-/// A node's number; prints as `n1`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct NodeId(pub u32);
-
-impl fmt::Display for NodeId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "n{}", self.0)
-    }
-}
 
 /// A stored source's number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -95,8 +84,8 @@ pub(crate) struct Duty {
     pub epoch: Epoch,
     /// The span has been delivered up to here.
     pub start: Watermark,
-    /// After a merge, how much further each part has been delivered.
-    pub delivered: Vec<(RangeInclusive<u32>, Version)>,
+    /// What has been delivered beyond that, as by the parts that it was merged from.
+    pub delivered: Vec<Held>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

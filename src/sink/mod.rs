@@ -10,6 +10,7 @@ pub(crate) mod stdout;
 pub(crate) mod stream;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
 pub use batch::Batch;
@@ -17,8 +18,8 @@ pub(crate) use fences::Fences;
 pub(crate) use registry::Sinks;
 use serde::{Deserialize, Serialize};
 
-use crate::change::{Epoch, Span, Version};
-use crate::config::{Ordering, Uri};
+use crate::change::{Epoch, Held, NodeId, Span, TableName, Watermark};
+use crate::config::{Ordering, SinkOptions, Uri};
 use crate::error::Result;
 
 /// A changefeed's target, as one node reaches it. A simple sink implements only [`write`](Self::write).
@@ -26,9 +27,9 @@ use crate::error::Result;
 /// Calls come from the node's thread, inside a Tokio runtime, and must not block it. Calls for one span never
 /// overlap; calls for different spans may.
 ///
-/// A sink classes its errors by their [`ErrorKind`](crate::ErrorKind). After one of class
-/// [`Retry`](crate::Class::Retry) the node closes this value, makes a new one with backoff, and replays from the
-/// last transaction that was acknowledged in full. Any other error fails the changefeed.
+/// A sink classes its errors by their [`ErrorKind`](crate::ErrorKind), whose [`Class`](crate::Class) says what follows:
+/// the span is opened again on this value, or this value is closed and another made, or the changefeed fails.
+/// Delivery goes on after the last transaction that was acknowledged in full.
 #[async_trait]
 pub trait Sink: Send + Sync + 'static {
     /// Reaches the target and checks that it can be written. It comes first, and is also called once when a
@@ -38,10 +39,11 @@ pub trait Sink: Send + Sync + 'static {
     }
 
     /// Starts to write a span under `lease.epoch`. A sink that can, makes its target refuse all lower epochs from
-    /// now on, and returns the last change of the span that the target durably holds. Delivery resumes after it.
-    async fn open(&self, lease: &Lease) -> Result<Option<Version>> {
+    /// now on, and returns what the target durably holds of the span's rows, however they were divided when it was
+    /// written. None of that is delivered again.
+    async fn open(&self, lease: &Lease) -> Result<Vec<Held>> {
         let _ = lease;
-        Ok(None)
+        Ok(Vec::new())
     }
 
     /// Writes a batch, and calls [`Batch::ack`] once it is durable. That may be after returning, which lets the
@@ -60,6 +62,24 @@ pub trait Sink: Send + Sync + 'static {
         self.write(batch).await
     }
 
+    /// Every span of the changefeed is delivered up to this stored checkpoint. One node is told, about twice a second.
+    async fn checkpoint(&self, checkpoint: &Watermark) -> Result<()> {
+        let _ = checkpoint;
+        Ok(())
+    }
+
+    /// How long it may go without acknowledging anything that it has been given. After that it counts as hanging,
+    /// which is a fault. None for a sink that may be as slow as it likes.
+    fn patience(&self) -> Option<Duration> {
+        Some(Duration::from_secs(10))
+    }
+
+    /// Names the target, without secrets. A stored changefeed may be given another URI that has the same. If there is
+    /// none, only the credentials may change.
+    fn target(&self) -> Option<String> {
+        None
+    }
+
     /// The order that it needs, where the changefeed names none.
     fn ordering(&self) -> Ordering {
         Ordering::Transaction
@@ -67,6 +87,12 @@ pub trait Sink: Send + Sync + 'static {
 
     /// No more batches will come. Gives up those not yet sent, so that none can overtake a successor's.
     async fn close(&self) {}
+
+    /// The changefeed has been removed: deletes the progress that it kept in the target. It is called on a new value,
+    /// in place of `connect`.
+    async fn remove(&self) -> Result<()> {
+        Ok(())
+    }
 }
 
 /// Makes the [`Sink`] for a URI, once for each node that writes the changefeed. A closure will do.
@@ -100,6 +126,27 @@ pub struct SinkContext {
     pub source_scheme: String,
     /// The path of the source's URI: the database.
     pub source_database: String,
+    /// The node that will write through it. None where it is only checked or removed, and must disturb no writer.
+    pub node: Option<NodeId>,
+    /// The changefeed's tables, named as they were when it took them on.
+    pub tables: Arc<[TableName]>,
+    pub(crate) options: SinkOptions,
+}
+
+impl SinkContext {
+    /// A context, for driving a sink without a runtime. It is for node 1 of a changefeed that has never run.
+    pub fn new(uri: Uri, changefeed: impl Into<String>) -> Self {
+        Self {
+            uri,
+            changefeed: changefeed.into(),
+            incarnation: format!("{:012x}-1", fastrand::u64(..1 << 48)),
+            source_scheme: "memory".to_owned(),
+            source_database: String::new(),
+            node: Some(NodeId(1)),
+            tables: Arc::new([]),
+            options: SinkOptions::default(),
+        }
+    }
 }
 
 /// The right to write a span, until a higher epoch is opened.
@@ -110,4 +157,23 @@ pub struct Lease {
     pub span: Arc<Span>,
     /// The epoch. A writer that restarts in place opens the same one again.
     pub epoch: Epoch,
+    /// How the span's last writer ended.
+    pub takeover: Takeover,
+}
+
+impl Lease {
+    /// A lease that says nothing of earlier writers.
+    pub(crate) fn new(span: Arc<Span>, epoch: Epoch) -> Self {
+        Self { span, epoch, takeover: Takeover::Unclean(Vec::new()) }
+    }
+}
+
+/// How a span's last writer ended.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Takeover {
+    /// It stopped with every write acknowledged, and the runtime knows all that the target holds.
+    Clean,
+    /// The target may hold more than was acknowledged. Writes may still be on their way from this node's earlier
+    /// sinks, and from these other nodes.
+    Unclean(Vec<NodeId>),
 }

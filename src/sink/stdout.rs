@@ -76,6 +76,11 @@ impl<L: Fn() -> W + Send + 'static, W: Write> Sink for Stdout<L> {
         self.queue.send(batch).map_err(|_| stopped("the thread for standard output has stopped".into()))
     }
 
+    /// A slow reader is lag.
+    fn patience(&self) -> Option<Duration> {
+        None
+    }
+
     async fn close(&self) {
         self.closed.store(true, Ordering::Release);
     }

@@ -4,6 +4,7 @@
 //! quick one gets each transaction at once.
 
 use std::future::poll_fn;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use parking_lot::Mutex;
@@ -65,6 +66,11 @@ impl StreamSink {
 
 #[async_trait]
 impl Sink for StreamSink {
+    /// A slow host is lag.
+    fn patience(&self) -> Option<Duration> {
+        None
+    }
+
     /// A batch that cannot be passed on is dropped, and so delivered again to whoever comes next.
     async fn write(&self, batch: Batch) -> Result<()> {
         if let Ok(slot) = self.sender.reserve().await {

@@ -19,7 +19,10 @@ impl Subscription {
         let Some(intake) = self.intakes.get(&state.intake) else { return };
         match replay {
             Replay::Unacknowledged => state.queue.replay_unacknowledged(&intake.accounts),
-            Replay::Transactions { held } => state.queue.replay_transactions(held, &intake.accounts),
+            Replay::Transactions { held } => {
+                state.held.learn(&state.duty.span, held);
+                state.queue.replay_transactions(&intake.accounts);
+            }
         }
         // A sink that gives a batch back while draining has had its last chance.
         state.consumer = (!self.draining).then_some(Consumer { round, dispatcher, loading: None });

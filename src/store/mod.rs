@@ -6,6 +6,7 @@
 mod admission;
 mod gauge;
 mod handout;
+mod holdings;
 mod intake;
 mod queue;
 mod report;
@@ -260,7 +261,7 @@ impl Store {
         let memory_full = memory.used() >= memory.limit();
         // Those above the average stop short of the cap, which leaves the others room for a hiccup.
         let crowded = disk.used() > disk.limit() / 8 * 7;
-        let lags = || backlog * self.intakes().count() >= self.intakes().map(Intake::backlog).sum();
+        let lags = || backlog * self.intakes().count() >= self.intakes().map(Intake::backlog).sum::<usize>();
         let until = if let Room::Detached(until) = intake.room() { Some(until) } else { None };
         if backlog >= self.terms.window {
             if until.is_some_and(|until| backlog > until) || crowded && lags() || memory_full && self.disk_rest > 0 {

@@ -175,9 +175,8 @@ impl Queue {
         self.handed = self.acked;
     }
 
-    /// Also takes back the acknowledged part of an unfinished transaction, but for what the target holds.
-    pub fn replay_transactions(&mut self, held: Option<Version>, accounts: &Accounts) {
-        self.settled = self.settled.max(held.unwrap_or_default());
+    /// Also takes back the acknowledged part of an unfinished transaction.
+    pub fn replay_transactions(&mut self, accounts: &Accounts) {
         self.acked = 0;
         self.replay_unacknowledged(accounts);
     }

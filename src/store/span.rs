@@ -1,5 +1,6 @@
 //! One span in the store: its duty, its queue, and the Dispatcher that it is handed to.
 
+use super::holdings::Holdings;
 use super::queue::{Accounts, Queue};
 use crate::actor::{Address, Permit};
 use crate::change::{Block, Change, Version, Watermark};
@@ -16,6 +17,7 @@ pub(super) struct SpanState {
     pub duty: Duty,
     pub intake: u64,
     pub queue: Queue,
+    pub held: Holdings,
     pub consumer: Option<Consumer>,
     /// It was activated in a move, and the sink has not opened it yet.
     pub opening: bool,
@@ -30,7 +32,8 @@ pub(super) struct SpanState {
 impl SpanState {
     pub fn new(duty: Duty, intake: u64) -> Self {
         let queue = Queue::new(duty.start.end());
-        Self { duty, intake, queue, consumer: None, opening: false, stopped: false, blocked: None, key: None }
+        let held = Holdings::default();
+        Self { duty, intake, queue, held, consumer: None, opening: false, stopped: false, blocked: None, key: None }
     }
 
     /// Blocks a part of a split table before a block with a change that only the whole table can deliver.
@@ -63,17 +66,9 @@ impl SpanState {
             .then(|| change.select(|hash, version| version > cursor && span.hashes.contains(&hash)))?
     }
 
-    /// The block without what the sink has already, from this span or from the parts that it was merged from.
+    /// The block without what the sink has already, from this writer or from earlier ones.
     pub fn undelivered(&self, block: Block) -> Block {
-        let block = block.after(self.queue.settled());
-        let reaches = |upto: &Version| block.outline().range.is_some_and(|(first, _)| first <= *upto);
-        if !self.duty.delivered.iter().any(|(_, upto)| reaches(upto)) {
-            return block;
-        }
-        let is_new = |hash, version| {
-            !self.duty.delivered.iter().any(|(hashes, upto)| hashes.contains(&hash) && version <= *upto)
-        };
-        block.select(|change| change.select(is_new))
+        self.held.rest_of(block.after(self.queue.settled()))
     }
 
     /// What holds its checkpoint below its intake's watermark.

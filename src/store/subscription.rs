@@ -111,6 +111,7 @@ impl Subscription {
                 self.intakes.entry(intake).or_insert_with(new);
                 SpanState::new(duty.clone(), intake)
             });
+            state.held.learn(&duty.span, duty.delivered.iter().cloned());
             state.opening = opening && duty.mode == Mode::Active;
             self.spans.insert(duty.span.id, state);
         }

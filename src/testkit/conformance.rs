@@ -138,17 +138,11 @@ pub async fn check_sink(factory: &dyn SinkFactory, uri: &str, mut stored: impl A
         [Column::key("id", Type::Int64), Column::new("note", Type::Text)],
     ));
     let span = Arc::new(Span::whole(SpanId(1), vec![(table.id, name)]));
-    let context = SinkContext {
-        uri: uri.parse()?,
-        changefeed: "conformance".to_owned(),
-        incarnation: format!("{:012x}-1", fastrand::u64(..1 << 48)),
-        source_scheme: "memory".to_owned(),
-        source_database: String::new(),
-    };
+    let context = SinkContext { tables: [table.name.clone()].into(), ..SinkContext::new(uri.parse()?, "conformance") };
     let open = async |epoch| {
-        let (sink, lease) = (factory.sink(&context)?, Arc::new(Lease { span: span.clone(), epoch: Epoch(epoch) }));
+        let (sink, lease) = (factory.sink(&context)?, Arc::new(Lease::new(span.clone(), Epoch(epoch))));
         let held = within(PATIENCE, "sink", async { sink.connect().await.and(sink.open(&lease).await) }).await?;
-        Ok::<_, Error>((Writer { sink, lease, table: table.clone() }, held))
+        Ok::<_, Error>((Writer { sink, lease, table: table.clone() }, held.iter().map(|held| held.through).max()))
     };
     let mut holds = async |ids: &[i64]| {
         let mut found = stored().await;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::journal::{Entry, Journal, Seen};
 use super::violation::{Check, Violation};
-use crate::change::{Epoch, Op, Position, RowBuf, Span, SpanId, TableId, Value, Version};
+use crate::change::{Epoch, Held, Op, Position, RowBuf, Span, SpanId, TableId, Value, Version};
 use crate::sink::Lease;
 
 type Verdict = Result<(), Violation>;
@@ -19,11 +19,8 @@ pub(super) enum Fact {
         sink: u64,
         lease: Lease,
     },
-    /// `open` said that the target holds this much of the span.
-    Held {
-        lease: Lease,
-        through: Version,
-    },
+    /// `open` said that the target holds this.
+    Held(Held),
     Written {
         sink: u64,
         lease: Lease,
@@ -77,6 +74,10 @@ fn has(span: &Span, table: TableId) -> bool {
     span.tables.iter().any(|(id, _)| *id == table)
 }
 
+fn same(a: &Lease, b: &Lease) -> bool {
+    (a.span.id, a.epoch) == (b.span.id, b.epoch)
+}
+
 fn name(lease: &Lease) -> String {
     format!("{} under epoch {}", lease.span.id, lease.epoch.0)
 }
@@ -102,13 +103,14 @@ impl Delivery {
         self.acked.resize(journal.entries.len(), false);
         match fact {
             Fact::Opened { sink, lease } => {
-                self.writers.retain(|writer| writer.lease != lease);
+                self.writers.retain(|writer| !same(&writer.lease, &lease));
                 self.writers.push(Writer { sink, lease, last: None });
             }
-            Fact::Held { lease, through } => {
+            Fact::Held(Held { table, hashes, through }) => {
                 for (entry, acked) in journal.entries.iter().zip(&mut self.acked).skip(self.settled) {
                     *acked |= entry.change.version <= through
-                        && has(&lease.span, entry.change.table.id)
+                        && entry.change.table.id == table
+                        && hashes.contains(&entry.change.hash)
                         && entry.nth < self.chains[entry.chain].arrived;
                 }
             }
@@ -135,13 +137,14 @@ impl Delivery {
 
     fn admit(&mut self, sink: u64, lease: &Lease, changes: &[Seen]) -> Verdict {
         let rivals = |other: &&Writer| {
-            other.lease.epoch >= lease.epoch && other.lease != *lease && overlap(&other.lease.span, &lease.span)
+            other.lease.epoch >= lease.epoch && !same(&other.lease, lease) && overlap(&other.lease.span, &lease.span)
         };
         if let Some(rival) = self.writers.iter().find(rivals) {
             let detail = format!("{} was written after {} was opened", name(lease), name(&rival.lease));
             return Err(Check::OneWriter.fails(detail));
         }
-        let Some(writer) = self.writers.iter_mut().find(|writer| writer.lease == *lease && writer.sink == sink) else {
+        let Some(writer) = self.writers.iter_mut().find(|writer| same(&writer.lease, lease) && writer.sink == sink)
+        else {
             return Err(
                 Check::OneWriter.fails(format!("{} was written by a sink that did not open it last", name(lease)))
             );
@@ -232,10 +235,8 @@ mod tests {
     #[test]
     fn each_check_catches_its_fault() {
         let journal = journal();
-        let lease = |epoch| Lease {
-            span: Arc::new(Span::whole(SpanId(1), vec![(TableId(1), TableName::new("app", "t"))])),
-            epoch: Epoch(epoch),
-        };
+        let span = Arc::new(Span::whole(SpanId(1), vec![(TableId(1), TableName::new("app", "t"))]));
+        let lease = |epoch| Lease::new(span.clone(), Epoch(epoch));
         let change = |at: usize| journal.entries[at - 1].change.clone();
         let open = |epoch| Fact::Opened { sink: epoch, lease: lease(epoch) };
         let give = |epoch, changes| Fact::Written { sink: epoch, lease: lease(epoch), changes };

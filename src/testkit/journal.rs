@@ -13,6 +13,7 @@ pub(super) struct Seen {
     pub op: Op,
     /// Empty for a change to the whole table.
     pub key: Vec<u8>,
+    pub hash: u32,
     pub row: Option<RowBuf>,
 }
 
@@ -23,6 +24,7 @@ impl From<Change<'_>> for Seen {
             table: change.layout().clone(),
             op: change.op(),
             key: change.key().map(|key| key.fingerprint()).unwrap_or_default(),
+            hash: change.key_hash(),
             row: change.after().map(|row| row.iter().map(|(_, value)| value).collect()),
         }
     }

@@ -15,7 +15,7 @@ use super::delivery::Fact;
 use super::fault::{Faults, SinkHarm, node_of};
 use super::journal::Seen;
 use crate::actor::{AckedPrefix, Clock, Fate, Permit, Sent};
-use crate::change::{Epoch, Op, Packer, SpanId, TableId, Version, Watermark};
+use crate::change::{Epoch, Held, Op, Packer, SpanId, TableId, Version, Watermark};
 use crate::config::Ordering;
 use crate::error::{Error, ErrorKind, Result};
 use crate::protocol::{Mode, NodeId, ToCoordinator, ToStore};
@@ -205,14 +205,13 @@ impl Sink for SpiedSink {
         host.connect().await
     }
 
-    async fn open(&self, lease: &Lease) -> Result<Option<Version>> {
+    async fn open(&self, lease: &Lease) -> Result<Vec<Held>> {
         self.spy.tell(&self.changefeed, Fact::Opened { sink: self.number, lease: lease.clone() });
         self.suffer(Some(lease)).await?;
-        let Some(host) = &self.host else { return Ok(None) };
+        let Some(host) = &self.host else { return Ok(Vec::new()) };
         self.recall_stale();
         let held = host.open(lease).await?;
-        held.into_iter()
-            .for_each(|through| self.spy.tell(&self.changefeed, Fact::Held { lease: lease.clone(), through }));
+        held.iter().for_each(|held| self.spy.tell(&self.changefeed, Fact::Held(held.clone())));
         Ok(held)
     }
 

@@ -59,12 +59,12 @@ struct Target {
 
 #[async_trait]
 impl Sink for Ledger {
-    async fn open(&self, lease: &Lease) -> Result<Option<Version>> {
+    async fn open(&self, lease: &Lease) -> Result<Vec<tidemill::Held>> {
         let mut target = self.1.lock();
         target.epoch = target.epoch.max(lease.epoch);
-        Ok(target
-            .last
-            .map(|last| if self.0 == Flaw::ClaimsTooMuch { Version::end_of(tidemill::Position::at(9)) } else { last }))
+        let claim =
+            |last| if self.0 == Flaw::ClaimsTooMuch { Version::end_of(tidemill::Position::at(9)) } else { last };
+        Ok(target.last.map(|last| lease.span.held(claim(last))).unwrap_or_default())
     }
 
     async fn write(&self, batch: Batch) -> Result<()> {

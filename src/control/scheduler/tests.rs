@@ -27,13 +27,7 @@ fn eager() -> Scheduling {
 }
 
 fn plan(name: &str, may_split: bool, scheduling: Scheduling) -> Arc<Plan> {
-    let sink = SinkContext {
-        uri: "blackhole://".parse().unwrap(),
-        changefeed: name.to_owned(),
-        incarnation: String::new(),
-        source_scheme: String::new(),
-        source_database: String::new(),
-    };
+    let sink = SinkContext::new("blackhole://".parse().unwrap(), name);
     let run = RunId { changefeed: name.into(), number: 1 };
     Arc::new(Plan { run, source: SourceId(1), sink, memory_quota: 0, target: None, may_split, scheduling })
 }

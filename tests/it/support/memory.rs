@@ -117,14 +117,14 @@ impl Recorder {
 
 #[async_trait]
 impl Sink for Recorder {
-    async fn open(&self, lease: &Lease) -> Result<Option<Version>> {
+    async fn open(&self, lease: &Lease) -> Result<Vec<tidemill::Held>> {
         let mut state = self.state.lock();
         for (table, _) in &lease.span.tables {
             let epoch = state.epochs.entry(*table).or_default();
             *epoch = lease.epoch.max(*epoch);
         }
         state.leases.push(lease.clone());
-        Ok(state.held)
+        Ok(state.held.map(|through| lease.span.held(through)).unwrap_or_default())
     }
 
     async fn write(&self, batch: Batch) -> Result<()> {
