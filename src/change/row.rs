@@ -23,7 +23,19 @@ impl<'a> Row<'a> {
 
     /// Only the key's columns, if the table has a key.
     pub fn key(&self) -> Option<Self> {
-        self.table.has_key().then_some(Self { key_only: true, ..*self })
+        self.table.has_key().then_some(self.key_columns())
+    }
+
+    /// Only the key's columns, which may be none.
+    pub(crate) fn key_columns(self) -> Self {
+        Self { key_only: true, ..self }
+    }
+
+    /// The index of each of its columns that has another value in `other`.
+    pub(crate) fn differences(self, other: Self) -> impl Iterator<Item = usize> + use<'a> {
+        let other = Self { key_only: self.key_only, ..other };
+        let pairs = self.cells().zip(other.cells());
+        pairs.filter(|((.., ours), (.., theirs))| ours != theirs).map(|((index, ..), _)| index)
     }
 
     /// Each column with its value, in the table's order.

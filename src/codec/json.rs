@@ -3,8 +3,8 @@
 use std::io::Write;
 
 use super::scalar::{Put, fragment, hex_digit, nested};
-use super::{LayoutCache, TransactionKey, transaction_key};
-use crate::change::{Change, Iso, Row, Table, Timestamp, Value};
+use super::{Extent, LayoutCache, TransactionKey, transaction_key};
+use crate::change::{Change, Iso, Row, Table, Timestamp, Value, Watermark};
 
 #[derive(Default)]
 pub(super) struct Json {
@@ -30,11 +30,16 @@ struct Stamp {
 }
 
 impl Json {
-    pub fn value(&mut self, change: Change<'_>, out: &mut Vec<u8>) {
+    #[inline]
+    pub fn value(&mut self, change: Change<'_>, extent: Extent<'_>, out: &mut Vec<u8>) {
         let layout = self.layouts.get(change.layout(), Layout::new);
         out.raw(r#"{"op":""#).raw(change.op().as_str()).raw(&layout.head);
         layout.row(change.key(), out);
-        layout.row(change.before(), out.raw(r#","before":"#));
+        layout.row(change.before().map(|before| extent.of(before)), out.raw(r#","before":"#));
+        if let Extent::Key(location) = extent {
+            out.raw(r#","after":null,"unchanged":[]"#).stub_marks(location);
+            return self.stamp.write(change, out);
+        }
         let is_whole = layout.row(change.after(), out.raw(r#","after":"#));
         out.raw(r#","unchanged":["#);
         if let Some(after) = change.after().filter(|_| !is_whole) {
@@ -117,13 +122,26 @@ impl Stamp {
         let _ = write!(before, r#","position":"{}","version":"{}"#, change.position(), change.version());
         before.truncate(before.len().saturating_sub(8));
         after.clear();
-        after.raw(r#"","commit_time":"#);
-        match Timestamp::from_unix_micros(change.commit_micros().into()) {
-            Some(at) => after.iso(&Iso::instant(at)),
-            None => after.raw("null"),
-        };
-        after.push(b'}');
+        write_commit_time(change.commit_micros(), after);
     }
+}
+
+/// From the end of the version to the end of the message.
+fn write_commit_time(micros: i64, out: &mut Vec<u8>) {
+    out.raw(r#"","commit_time":"#);
+    match Timestamp::from_unix_micros(micros.into()) {
+        Some(at) => out.iso(&Iso::instant(at)),
+        None => out.raw("null"),
+    };
+    out.push(b'}');
+}
+
+/// It has the fields of a change, and a version that sorts after every change that it covers.
+pub(super) fn write_watermark(watermark: &Watermark, out: &mut Vec<u8>) {
+    out.raw(r#"{"op":"watermark","schema":null,"table":null,"key":null,"before":null,"after":null,"unchanged":[]"#);
+    // Writing to a `Vec` cannot fail.
+    let _ = write!(out, r#","position":"{}","version":"{}"#, watermark.position, watermark.end());
+    write_commit_time(watermark.time_micros, out);
 }
 
 /// A value in this protocol's form. Other protocols fall back on it where they have none of their own.

@@ -56,6 +56,27 @@ pub(super) trait Put {
         self.raw("\"").raw(iso.as_bytes()).raw("\"")
     }
 
+    /// A date or a time within a longer string.
+    #[inline]
+    fn bare_iso(&mut self, iso: Option<Iso>) -> &mut Self {
+        self.raw(iso.as_ref().map_or(&[][..], Iso::as_bytes))
+    }
+
+    /// A string that holds the JSON which `write` appends.
+    fn quoted(&mut self, write: impl FnOnce(&mut Vec<u8>) -> &mut Vec<u8>) -> &mut Self {
+        let out = self.raw("\"").buffer();
+        let start = out.len();
+        let end = write(out).len();
+        for index in start..end {
+            match out[index] {
+                special @ (b'"' | b'\\' | ..0x20) => escape(out, special),
+                byte => out.push(byte),
+            }
+        }
+        out.drain(start..end);
+        self.raw("\"")
+    }
+
     #[inline]
     fn base64(&mut self, bytes: &[u8]) -> &mut Self {
         self.raw("\"").base64_digits(bytes).raw("\"")
@@ -69,6 +90,15 @@ pub(super) trait Put {
         // The room is exactly what it needs.
         let _ = BASE64_STANDARD.encode_slice(bytes, &mut out[start..]);
         self
+    }
+
+    /// The fields that mark a message as holding only its row's key, each behind a comma.
+    fn stub_marks(&mut self, claim_check_location: Option<&str>) -> &mut Self {
+        self.raw(r#","key_only":true,"claim_check_location":"#);
+        match claim_check_location {
+            Some(location) => self.string(location),
+            None => self.raw("null"),
+        }
     }
 
     /// Ends a list or an object, each of whose members was followed by a comma.

@@ -4,7 +4,7 @@ use std::future::poll_fn;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Encoder, Origin, Protocol};
+use super::{Encoder, Format, Origin};
 use crate::actor::{AckedPrefix, Outcome, Permit};
 use crate::change::*;
 use crate::sink::{Batch, Lease, SinkContext};
@@ -47,9 +47,15 @@ pub fn context(uri: &str) -> SinkContext {
     }
 }
 
+/// The encoder for these URI parameters.
+pub fn encoder(params: &str) -> Encoder {
+    let uri = format!("stdout://?{params}").parse().unwrap();
+    Encoder::new(Format::of(&uri, None).unwrap(), Origin::new(&uri, "cdc", "postgres", "shop"))
+}
+
 /// The key and the message of each event that has a message. A missing key is empty.
-pub fn encode(protocol: Protocol, qualified: bool, blocks: &[Block]) -> Vec<(String, String)> {
-    let mut encoder = Encoder::new(protocol, Origin { changefeed: "cdc", scheme: "postgres", database: "shop" });
+pub fn encode(params: &str, qualified: bool, blocks: &[Block]) -> Vec<(String, String)> {
+    let mut encoder = encoder(params);
     let events = blocks.iter().flat_map(Block::changes).flat_map(Change::events);
     let message = |event| {
         let (mut key, mut value) = (Vec::new(), Vec::new());

@@ -4,7 +4,6 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use fastrand::Rng;
 use serde_json::{Value as Json, json};
 
-use super::Protocol;
 use super::testing::*;
 use crate::change::*;
 
@@ -13,7 +12,7 @@ fn rendered(fill: impl FnOnce(&mut RowBuf)) -> String {
     let mut row = RowBuf::new();
     fill(&mut row);
     let blocks = transaction(1, &table([Column::new("c", Type::Other)]), [(Op::Insert, None, Some(row))]);
-    let (_, message) = encode(Protocol::Json, false, &blocks).remove(0);
+    let (_, message) = encode("protocol=json", false, &blocks).remove(0);
     message.split_once(r#""after":{"c":"#).unwrap().1.rsplit_once(r#"},"unchanged""#).unwrap().0.to_owned()
 }
 
@@ -22,7 +21,7 @@ fn an_update_reads_as_documented() {
     let update = || (Op::Update, None, order(7, Value::Unchanged));
     let mut blocks = transaction(0x16B_3748, &orders(), [update(), update(), update()]);
     blocks.extend(transaction(0x1_0000_00AB, &orders(), [update()]));
-    let messages = encode(Protocol::Json, false, &blocks);
+    let messages = encode("protocol=json", false, &blocks);
     let expected = concat!(
         r#"{"op":"update","schema":"public","table":"orders","key":{"id":7},"before":null,"after":{"id":7},"#,
         r#""unchanged":["notes"],"position":"0/16B3748","version":"00000000016b3748-00000002","#,
@@ -50,15 +49,15 @@ fn every_operation_has_the_same_fields() {
         json!(["insert", two, two, one, row]),
     ];
     expected.extend(["truncate", "ddl", "reset", "read_done"].map(|op| json!([op, {"__op": op}, null, null, null])));
-    assert_eq!(encode(Protocol::Json, false, &blocks).iter().map(summary).collect::<Vec<_>>(), expected);
-    assert_eq!(encode(Protocol::Json, true, &blocks)[0].0, r#"{"id":2,"__schema":"public","__table":"orders"}"#);
+    assert_eq!(encode("protocol=json", false, &blocks).iter().map(summary).collect::<Vec<_>>(), expected);
+    assert_eq!(encode("protocol=json", true, &blocks)[0].0, r#"{"id":2,"__schema":"public","__table":"orders"}"#);
 }
 
 #[test]
 fn a_table_without_a_key_has_a_null_one() {
     let keyless = table([Column::new("a\"", Type::Int64), Column::new("b", Type::Text)]);
     let blocks = transaction(1, &keyless, [(Op::Insert, None, order(1, Value::Null))]);
-    let (key, message) = encode(Protocol::Json, true, &blocks).remove(0);
+    let (key, message) = encode("protocol=json", true, &blocks).remove(0);
     assert!(key.is_empty() && message.contains(r#""key":null,"before":null,"after":{"a\"":1,"b":null}"#), "{message}");
 }
 
@@ -140,7 +139,7 @@ fn any_row_is_one_line_of_json_and_agrees_with_typed_rows() {
         let mut row = RowBuf::new();
         let expected = push_random(&mut random, &mut row, 0);
         let blocks = transaction(1, &table([column.clone()]), [(Op::Insert, None, Some(row))]);
-        let [after, _] = [Protocol::Json, Protocol::Debezium].map(|protocol| {
+        let [after, _] = ["protocol=json", "protocol=debezium"].map(|protocol| {
             let (key, message) = encode(protocol, false, &blocks).remove(0);
             assert!(!message.contains(['\n', '\r']), "{message}");
             let after = message.parse::<Json>().unwrap()["after"].take();

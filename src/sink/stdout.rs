@@ -13,7 +13,7 @@ use crossbeam_channel::{Receiver, Sender};
 use parking_lot::Mutex;
 
 use super::{Batch, Sink, SinkContext};
-use crate::codec::{Encoder, Origin, Protocol};
+use crate::codec::{Encoder, Format, Origin};
 use crate::error::{Error, ErrorKind, Result};
 
 /// Lines are written once they fill a pipe's usual buffer.
@@ -25,20 +25,20 @@ pub(crate) fn sink(context: &SinkContext) -> Result<impl Sink + use<>> {
 
 impl SinkContext {
     pub(super) fn origin(&self) -> Origin<'_> {
-        Origin { changefeed: &self.changefeed, scheme: &self.source_scheme, database: &self.source_database }
+        Origin::new(&self.uri, &self.changefeed, &self.source_scheme, &self.source_database)
     }
 }
 
-/// The encoder for a sink whose URI names a protocol and nothing else.
+/// The encoder for a sink whose URI names a format and nothing else.
 pub(super) fn local_encoder(context: &SinkContext) -> Result<Encoder> {
     let uri = &context.uri;
-    uri.allow_params(&["protocol"])?;
+    uri.allow_params(Format::PARAMS)?;
     if !uri.hosts().is_empty() || !uri.path().is_empty() {
         let scheme = uri.scheme();
         let remedy = format!("write it as {scheme}:// or {scheme}://?protocol=debezium");
         return Err(Error::config(format!("{scheme}:// takes no host or path"), remedy));
     }
-    Ok(Encoder::new(Protocol::of(uri)?, context.origin()))
+    Ok(Encoder::new(Format::of(uri, None)?, context.origin()))
 }
 
 struct Stdout<L> {

@@ -5,7 +5,7 @@ use crate::change::{Column, Interval, Iso, Time, Type, Value};
 use crate::codec::json::write_value;
 use crate::codec::scalar::{Put, nested};
 
-const UNAVAILABLE: &str = "__debezium_unavailable_value";
+pub(super) const UNAVAILABLE: &str = "__debezium_unavailable_value";
 /// The version 3 UUID of that text, which stands for it in an array of UUIDs.
 const UNAVAILABLE_UUID: &str = "b68a35a7-17ad-35b3-af2a-ae46edb4545a";
 /// What Debezium documents for a timestamp of `infinity`, and of `-infinity`.

@@ -5,13 +5,13 @@ mod logical;
 #[cfg(test)]
 mod tests;
 
-use std::time::SystemTime;
+use std::time::Duration;
 
 use logical::Logical;
 
 use super::scalar::{Put, fragment};
-use super::{LayoutCache, Origin, TransactionKey, transaction_key};
-use crate::change::{Change, Op, Row, Table, Value};
+use super::{Extent, Format, LayoutCache, Origin, TransactionKey, commit_ts, transaction_key};
+use crate::change::{Change, Op, Row, Table, Value, Watermark};
 
 pub(super) struct Debezium {
     layouts: LayoutCache<Layout>,
@@ -35,6 +35,7 @@ struct Layout {
 struct Source {
     connector: Box<[u8]>,
     database: Box<[u8]>,
+    extension: bool,
     /// The transaction that the pieces are for, and whether it is a copy.
     rendered: (Option<TransactionKey>, bool),
     before_ordinal: Vec<u8>,
@@ -43,28 +44,24 @@ struct Source {
 }
 
 impl Debezium {
-    pub fn new(origin: Origin<'_>) -> Self {
+    pub fn new(format: Format, origin: Origin<'_>) -> Self {
         let connector = fragment(|out| {
             out.raw(r#","source":{"version":"#).string(env!("CARGO_PKG_VERSION")).raw(r#","connector":"#);
             out.string(if origin.scheme == "postgres" { "postgresql" } else { origin.scheme });
-            out.raw(r#","name":"#).string(origin.changefeed).raw(r#","ts_ms":"#)
+            out.raw(r#","name":"#).string(origin.name).raw(r#","ts_ms":"#)
         });
         let database = fragment(|out| out.raw(r#"","db":"#).string(origin.database).raw(r#","sequence":"[\""#));
-        let source = Source { connector, database, ..Source::default() };
-        let mut debezium =
-            Self { layouts: LayoutCache::default(), changefeed: origin.changefeed.into(), source, clock: Vec::new() };
-        debezium.set_clock(SystemTime::UNIX_EPOCH);
-        debezium
+        let source = Source { connector, database, extension: format.extension, ..Source::default() };
+        Self { layouts: LayoutCache::default(), changefeed: origin.name.into(), source, clock: Vec::new() }
     }
 
-    pub fn set_clock(&mut self, now: SystemTime) {
-        let now = now.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
+    pub fn set_clock(&mut self, now: Duration) {
         self.clock.clear();
         self.clock.raw(r#"","ts_ms":"#).int(now.as_millis()).raw(r#","ts_us":"#).int(now.as_micros());
-        self.clock.raw(r#","ts_ns":"#).int(now.as_nanos()).push(b'}');
+        self.clock.raw(r#","ts_ns":"#).int(now.as_nanos());
     }
 
-    pub fn value(&mut self, change: Change<'_>, out: &mut Vec<u8>) -> bool {
+    pub fn value(&mut self, change: Change<'_>, extent: Extent<'_>, out: &mut Vec<u8>) -> bool {
         let (op, before) = match change.op() {
             Op::Insert => (b'c', None),
             Op::Read => (b'r', None),
@@ -74,11 +71,23 @@ impl Debezium {
             Op::Ddl | Op::ReadDone => return false,
         };
         let layout = self.layouts.get(change.layout(), |table| Layout::new(table, &self.changefeed));
-        layout.row(before, Image::Old, out.raw(r#"{"before":"#));
-        layout.row(change.after(), Image::New, out.raw(r#","after":"#));
+        let (old, new) = if extent == Extent::Whole { (Image::Old, Image::New) } else { (Image::Key, Image::Key) };
+        layout.row(before, old, out.raw(r#"{"before":"#));
+        layout.row(change.after(), new, out.raw(r#","after":"#));
         self.source.write(change, &layout.names, out);
         out.raw([op]).raw(&self.clock);
+        if let Extent::Key(location) = extent {
+            out.stub_marks(location);
+        }
+        out.push(b'}');
         true
+    }
+
+    pub fn watermark(&mut self, watermark: &Watermark, out: &mut Vec<u8>) {
+        self.source.rendered = (None, false);
+        self.source.render((watermark.position, watermark.time_micros, 0), false);
+        self.source.write_rendered(u32::MAX, br#""","table":"""#, out.raw(r#"{"before":null,"after":null"#));
+        out.raw("m").raw(&self.clock).push(b'}');
     }
 
     pub fn key(&mut self, change: Change<'_>, qualified: bool, out: &mut Vec<u8>) -> bool {
@@ -98,6 +107,7 @@ impl Debezium {
 enum Image {
     Old,
     New,
+    Key,
 }
 
 impl Layout {
@@ -124,6 +134,7 @@ impl Layout {
             let Some((name, logical)) = self.columns.get(index) else { continue };
             out.raw(name);
             let out = match value {
+                _ if image == Image::Key && !column.key => out.string(logical::UNAVAILABLE),
                 Value::Absent if image == Image::Old => out.raw("null"),
                 // In a new row, null would overwrite the consumer's value.
                 Value::Absent | Value::Unchanged => logical.write_unavailable(out, &column.ty),
@@ -140,25 +151,33 @@ impl Source {
         let wanted = (transaction_key(change), change.op() == Op::Read);
         if self.rendered != wanted {
             self.rendered = wanted;
-            self.render(change);
+            self.render((change.position(), change.commit_micros(), change.transaction_id()), wanted.1);
         }
-        out.raw(&self.before_ordinal).int(change.version().ordinal);
+        self.write_rendered(change.version().ordinal, names, out);
+    }
+
+    fn write_rendered(&self, ordinal: u32, names: &[u8], out: &mut Vec<u8>) {
+        out.raw(&self.before_ordinal).int(ordinal);
         out.raw(&self.before_names).raw(names).raw(&self.after_names);
     }
 
-    fn render(&mut self, change: Change<'_>) {
-        let (micros, lsn) = (change.commit_micros(), change.position().offset());
+    fn render(&mut self, (position, micros, id): TransactionKey, is_copy: bool) {
+        let lsn = position.offset();
         let out = &mut self.before_ordinal;
         out.clear();
         out.raw(&self.connector).int(micros.div_euclid(1000)).raw(r#","snapshot":""#);
-        out.raw(if change.op() == Op::Read { "true" } else { "false" }).raw(&self.database).int(lsn).raw(r#"\",\""#);
+        out.raw(if is_copy { "true" } else { "false" }).raw(&self.database).int(lsn).raw(r#"\",\""#);
         let out = &mut self.before_names;
         out.clear();
         out.raw(r#"\"]","ts_us":"#).int(micros).raw(r#","ts_ns":"#).int(i128::from(micros) * 1000).raw(r#","schema":"#);
         let out = &mut self.after_names;
         out.clear();
-        out.raw(r#","txId":"#).int(change.transaction_id()).raw(r#","lsn":"#).int(lsn);
-        out.raw(r#","xmin":null,"origin":null,"origin_lsn":null},"transaction":null,"op":""#);
+        out.raw(r#","txId":"#).int(id).raw(r#","lsn":"#).int(lsn);
+        out.raw(r#","xmin":null,"origin":null,"origin_lsn":null"#);
+        if self.extension {
+            out.raw(r#","commit_ts":"#).int(commit_ts(position));
+        }
+        out.raw(r#"},"transaction":null,"op":""#);
     }
 }
 

@@ -1,7 +1,6 @@
 use serde_json::{Value as Json, json};
 
 use crate::change::*;
-use crate::codec::Protocol;
 use crate::codec::testing::*;
 
 const DAY: Date = Date { year: 2024, month: 2, day: 29 };
@@ -12,7 +11,7 @@ fn encoded(column: Column, fill: impl FnOnce(&mut RowBuf)) -> Json {
     let mut row = RowBuf::new();
     fill(&mut row);
     let blocks = transaction(1, &table([column]), [(Op::Update, None, Some(row))]);
-    encode(Protocol::Debezium, false, &blocks)[0].1.parse::<Json>().unwrap()["after"]["c"].take()
+    encode("protocol=debezium", false, &blocks)[0].1.parse::<Json>().unwrap()["after"]["c"].take()
 }
 
 fn of(ty: Type) -> Column {
@@ -49,9 +48,9 @@ fn the_envelope_has_debeziums_fields_in_its_order() {
         r#""table":"orders","txId":771,"lsn":9000,"xmin":null,"origin":null,"origin_lsn":null},"transaction":null,"#,
         r#""op":"c","ts_ms":0,"ts_us":0,"ts_ns":0}"#
     );
-    assert_eq!(encode(Protocol::Debezium, false, &blocks)[1], (r#"{"id":2}"#.to_owned(), expected.to_owned()));
+    assert_eq!(encode("protocol=debezium", false, &blocks)[1], (r#"{"id":2}"#.to_owned(), expected.to_owned()));
     let routed = r#"{"id":2,"__dbz__physicalTableIdentifier":"cdc.public.orders"}"#;
-    assert_eq!(encode(Protocol::Debezium, true, &blocks)[1].0, routed);
+    assert_eq!(encode("protocol=debezium", true, &blocks)[1].0, routed);
 }
 
 #[test]
@@ -63,7 +62,7 @@ fn operations_map_to_debeziums() {
         let it: Json = message.parse().unwrap();
         json!([it["op"], key, it["before"], it["after"], it["source"]["snapshot"]])
     };
-    let messages = encode(Protocol::Debezium, false, &transaction(1, &orders(), rows.into_iter().chain(whole)));
+    let messages = encode("protocol=debezium", false, &transaction(1, &orders(), rows.into_iter().chain(whole)));
     let expected = json!([
         ["r", r#"{"id":1}"#, null, {"id": 1, "notes": null}, "true"],
         ["d", r#"{"id":1}"#, {"id": 1, "notes": null}, null, "false"],
@@ -78,7 +77,7 @@ fn operations_map_to_debeziums() {
 fn a_key_has_the_bytes_that_debezium_gives_it() {
     let row = RowBuf::from_iter([Value::Text("é😀\x1f😀")]);
     let blocks = transaction(1, &table([Column::key("k", Type::Text)]), [(Op::Insert, None, Some(row))]);
-    assert_eq!(encode(Protocol::Debezium, false, &blocks)[0].0, r#"{"k":"é\uD83D\uDE00\u001F\uD83D\uDE00"}"#);
+    assert_eq!(encode("protocol=debezium", false, &blocks)[0].0, r#"{"k":"é\uD83D\uDE00\u001F\uD83D\uDE00"}"#);
 }
 
 #[test]

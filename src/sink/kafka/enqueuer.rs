@@ -66,7 +66,7 @@ impl Enqueuer {
             admin: None,
             topics: HashMap::new(),
             routes: LayoutCache::default(),
-            encoder: Encoder::new(settings.protocol, settings.context.origin()),
+            encoder: Encoder::new(settings.format, settings.context.origin()),
             key: Vec::new(),
             value: Vec::new(),
         };
@@ -168,7 +168,8 @@ impl Enqueuer {
             (0..route.topic.partitions).all(|partition| send(partition, value, None))
         } else {
             let partition = key.map_or(route.keyless_partition, |key| partition(key, route.topic.key_partitions));
-            let needs_tombstone = has_key && event.op() == Op::Delete && self.settings.protocol == Protocol::Debezium;
+            let needs_tombstone =
+                has_key && event.op() == Op::Delete && self.settings.format.protocol == Protocol::Debezium;
             send(partition, value, headers) && (!needs_tombstone || send(partition, None, None))
         };
         if is_queued { Ok(()) } else { self.check().map(drop) }
@@ -183,7 +184,7 @@ impl Enqueuer {
 
     /// Debezium's halves of a key change name each other's key, so that a consumer can carry unsent columns over.
     fn key_change_headers(&mut self, change: Change<'_>, event: Change<'_>, route: &Route) -> Option<OwnedHeaders> {
-        if event.op() == change.op() || self.settings.protocol != Protocol::Debezium {
+        if event.op() == change.op() || self.settings.format.protocol != Protocol::Debezium {
             return None;
         }
         let other = change.events().find(|other| other.op() != event.op())?;

@@ -6,7 +6,7 @@ use rdkafka::ClientConfig;
 use rdkafka::config::RDKafkaLogLevel;
 
 use super::routing::TopicPattern;
-use crate::codec::Protocol;
+use crate::codec::Format;
 use crate::config::{Uri, unknown};
 use crate::error::{Error, Result};
 use crate::sink::SinkContext;
@@ -18,7 +18,7 @@ pub(super) struct Settings {
     /// `host:port,host:port`.
     pub brokers: String,
     pub topic: TopicPattern,
-    pub protocol: Protocol,
+    pub format: Format,
     /// `partition-num`.
     pub partitions: Option<i32>,
     /// How long the brokers have to answer a look-up.
@@ -30,7 +30,7 @@ pub(super) struct Settings {
 impl Settings {
     pub fn new(context: &SinkContext) -> Result<Self> {
         let uri = &context.uri;
-        uri.allow_params(&["protocol", "partition-num", "delivery"])?;
+        uri.allow_params(&[Format::PARAMS, &["partition-num", "delivery"]].concat())?;
         check_delivery(uri)?;
         if uri.user().is_some() || uri.password().is_some() {
             return Err(Error::config(
@@ -42,7 +42,7 @@ impl Settings {
             context: context.clone(),
             brokers: brokers(uri)?,
             topic: uri.path().parse()?,
-            protocol: Protocol::of(uri)?,
+            format: Format::of(uri, None)?,
             partitions: uri.param("partition-num").map(partitions).transpose()?,
             lookup_timeout: Duration::from_secs(10),
             stall_timeout: Duration::from_secs(120),

@@ -67,7 +67,7 @@ fn a_wrong_uri_is_refused_with_its_fix() {
         ("kafka://u:hunter2@h/t", "password"),
         ("kafka://h/t?partition-num=0", "from 1"),
         ("kafka://h/t?partition_num=2", "did you mean \"partition-num\""),
-        ("kafka://h/t?protocol=canal-json", "json"),
+        ("kafka://h/t?protocol=avro", "json"),
         ("kafka://h/t?delivery=exactly-once", "use delivery=at-least-once"),
     ] {
         let error = sink(&context(uri)).err().unwrap();

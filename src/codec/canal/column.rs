@@ -1,0 +1,131 @@
+//! The MySQL type that stands for each of ours, and a value's text in it. No digit or byte is lost on the way.
+
+use std::io::Write;
+
+use crate::change::{Column, Iso, Time, Type, Value, non_finite};
+use crate::codec::json::write_value;
+use crate::codec::scalar::Put;
+
+/// `java.sql.Types.DECIMAL`, which an unsigned number takes once it is too large for a `BIGINT`.
+pub(super) const DECIMAL: i16 = 3;
+
+/// A column as a consumer of `canal-json` knows it.
+pub(super) struct MysqlType {
+    /// Its code in `java.sql.Types`.
+    pub code: i16,
+    name: &'static str,
+    /// What follows the name in Canal's own dialect.
+    parameters: String,
+    form: Form,
+}
+
+/// What a value alone does not say about its text.
+#[derive(Clone, Copy)]
+enum Form {
+    Plain,
+    /// So many digits of a second.
+    Fraction(u8),
+    /// Bits as a number.
+    Number,
+}
+
+impl MysqlType {
+    pub fn of(column: &Column) -> Self {
+        let plain = |code, name| Self { code, name, parameters: String::new(), form: Form::Plain };
+        let sized = |code, name, size: u32| Self { parameters: format!("({size})"), ..plain(code, name) };
+        let clock = |code, name, digits: u8| Self {
+            form: Form::Fraction(digits),
+            ..if digits == 0 { plain(code, name) } else { sized(code, name, digits.into()) }
+        };
+        match column.ty {
+            Type::Bool => sized(-6, "tinyint", 1),
+            Type::Int16 => plain(5, "smallint"),
+            Type::Int32 => plain(4, "int"),
+            Type::Int64 => plain(-5, "bigint"),
+            Type::UInt64 => plain(-5, "bigint unsigned"),
+            Type::Float32 => plain(7, "float"),
+            Type::Float64 => plain(8, "double"),
+            Type::Decimal { precision: Some(precision), scale } => {
+                Self { parameters: format!("({precision},{})", scale.unwrap_or(0)), ..plain(DECIMAL, "decimal") }
+            }
+            Type::Decimal { .. } => plain(DECIMAL, "decimal"),
+            Type::Bytes => plain(2004, "longblob"),
+            Type::Json | Type::Array(_) | Type::Record(_) => plain(12, "json"),
+            Type::Uuid => sized(1, "char", 36),
+            Type::Bits { length: Some(length @ ..=64) } => Self { form: Form::Number, ..sized(-7, "bit", length) },
+            Type::Date => plain(91, "date"),
+            Type::Time { precision } => clock(92, "time", precision),
+            Type::Timestamp { precision } => clock(93, "datetime", precision),
+            Type::TimestampTz => clock(93, "timestamp", 6),
+            Type::Enum | Type::TimeTz | Type::Interval => sized(12, "varchar", 64),
+            Type::Text | Type::Bits { .. } | Type::Other => plain(2005, "longtext"),
+        }
+    }
+
+    pub fn write_name<'o>(&self, out: &'o mut Vec<u8>, with_parameters: bool) -> &'o mut Vec<u8> {
+        out.raw("\"").raw(self.name).raw(if with_parameters { &self.parameters } else { "" }).raw("\"")
+    }
+
+    /// Writes a string, or null.
+    #[inline]
+    pub fn write<'o>(&self, out: &'o mut Vec<u8>, value: Value<'_>) -> &'o mut Vec<u8> {
+        match (value, self.form) {
+            (Value::Int(number), _) => out.raw("\"").int(number).raw("\""),
+            (Value::Text(text) | Value::Decimal(text) | Value::Json(text), Form::Plain) => out.string(text),
+            _ => self.write_rare(out, value),
+        }
+    }
+
+    fn write_rare<'o>(&self, out: &'o mut Vec<u8>, value: Value<'_>) -> &'o mut Vec<u8> {
+        let digits = if let Form::Fraction(digits) = self.form { digits } else { 0 };
+        match (value, self.form) {
+            (Value::Bool(value), _) => out.raw(if value { r#""1""# } else { r#""0""# }),
+            (Value::UInt(number), _) => out.raw("\"").int(number).raw("\""),
+            (Value::Float32(number), _) => write_float(out, number),
+            (Value::Float64(number), _) => write_float(out, number),
+            (Value::Text(bits), Form::Number) => match u64::from_str_radix(bits, 2) {
+                Ok(number) => self.write_rare(out, Value::UInt(number)),
+                Err(_) => out.string(bits),
+            },
+            (Value::Json(text), _) => out.string(text),
+            (Value::Bytes(bytes), _) => write_latin1(out, bytes),
+            (Value::Time(time), _) => write_time(out.raw("\""), time, digits).raw("\""),
+            (Value::Timestamp(at) | Value::TimestampTz(at), _) => {
+                write_time(out.raw("\"").bare_iso(Iso::of(Value::Date(at.date))).raw(" "), at.time, digits).raw("\"")
+            }
+            (Value::Array(_) | Value::Record(_), _) => out.quoted(|out| write_value(out, value)),
+            _ => write_value(out, value),
+        }
+    }
+}
+
+/// The shortest digits that read back as the same float, and never an exponent.
+fn write_float(out: &mut Vec<u8>, number: impl Into<f64> + std::fmt::Display + Copy) -> &mut Vec<u8> {
+    if let Some(name) = non_finite(number.into()) {
+        return out.string(name);
+    }
+    // Writing to a `Vec` cannot fail.
+    let _ = write!(out, "\"{number}\"");
+    out
+}
+
+/// With at least `digits` digits of fraction.
+fn write_time(out: &mut Vec<u8>, time: Time, digits: u8) -> &mut Vec<u8> {
+    let iso = Iso::of(Value::Time(time));
+    let written = iso.as_ref().and_then(|iso| iso.as_bytes().iter().rev().position(|&byte| byte == b'.'));
+    out.bare_iso(iso).raw(if written.is_none() && digits > 0 { "." } else { "" });
+    out.extend(std::iter::repeat_n(b'0', usize::from(digits).saturating_sub(written.unwrap_or(0))));
+    out
+}
+
+/// Each byte as the character of that number.
+fn write_latin1<'o>(out: &'o mut Vec<u8>, bytes: &[u8]) -> &'o mut Vec<u8> {
+    out.push(b'"');
+    for run in bytes.split_inclusive(|byte| !byte.is_ascii()) {
+        match run {
+            [ascii @ .., high @ 0x80..=0xFF] => out.escaped(ascii).raw([0xC0 | high >> 6, 0x80 | high & 0x3F]),
+            ascii => out.escaped(ascii),
+        };
+    }
+    out.raw("\"")
+}
