@@ -43,6 +43,10 @@ impl Listener {
         let mut config = ClientConfig::new();
         config.set("bootstrap.servers", brokers).set("group.id", "bench").set("enable.auto.commit", "false");
         let (consumer, mut partitions): (BaseConsumer, _) = (config.create()?, TopicPartitionList::new());
+        // A node creates the topic as it connects.
+        while consumer.fetch_metadata(Some(topic), QUIET)?.topics().iter().any(|topic| topic.error().is_some()) {
+            std::thread::sleep(Duration::from_millis(20));
+        }
         (0..PARTITIONS)
             .try_for_each(|partition| partitions.add_partition_offset(topic, partition, Offset::Beginning))?;
         consumer.assign(&partitions)?;

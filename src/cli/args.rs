@@ -25,9 +25,10 @@ pub fn uri(flag: &str, text: &str, password_file: Option<&Path>, variable: &str)
     let uri: Uri = text
         .parse()
         .map_err(|error: Error| Error::new(error.kind(), format!("{flag}: {}", error.cause()), error.remedy()))?;
+    let has_own = uri.password().or(uri.param("sasl-password")).is_some();
     let password = match password_file {
         Some(file) => Some(read(file)?.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']).to_owned()),
-        None => std::env::var(variable).ok().filter(|password| !password.is_empty() && uri.password().is_none()),
+        None => std::env::var(variable).ok().filter(|password| !password.is_empty() && !has_own),
     };
     Ok(match password {
         Some(password) => uri.with_password(password),

@@ -133,7 +133,7 @@ impl Changefeed {
             ordering: self.ordering.or(settings.ordering()),
             memory_quota,
             scheduling: settings.scheduler.check()?,
-            sink_options: SinkOptions::default(),
+            sink_options: settings.sink_options.clone(),
             retry_limit: settings.retry_limit()?,
             max_retained_bytes: settings.max_retained_bytes()?,
             id: self.id,

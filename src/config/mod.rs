@@ -13,6 +13,8 @@ pub(crate) use filter::Filter;
 pub(crate) use scheduling::Scheduling;
 use serde::{Deserialize, Serialize};
 pub(crate) use sink::SinkOptions;
+#[cfg(feature = "kafka")]
+pub(crate) use sink::{KAFKA_PARAMS, Oversized, PartitionRule};
 pub use uri::Uri;
 
 use crate::error::Error;

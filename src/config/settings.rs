@@ -4,11 +4,12 @@ use std::time::Duration;
 
 use serde::Deserialize;
 
-use super::Ordering;
 use super::scheduling::{DEADLINE, SchedulerSettings, checked, deadline};
+use super::sink::WrittenOptions;
+use super::{Ordering, SinkOptions};
 use crate::error::{Error, Result};
 
-/// Every key, so that an unknown one can be answered with the nearest.
+/// Every key but those of [`WrittenOptions`], so that an unknown one can be answered with the nearest.
 const KEYS: &[&str] = &[
     "memory-quota",
     "case-sensitive",
@@ -36,6 +37,15 @@ pub(super) struct Settings {
     source: SourceSettings,
     sink: SinkSettings,
     pub scheduler: SchedulerSettings,
+    #[serde(skip)]
+    pub sink_options: SinkOptions,
+}
+
+/// `[sink]` is read a second time for these, because flattening them into it would lose the line of a mistake.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Options {
+    sink: WrittenOptions,
 }
 
 #[derive(Debug, Default, Deserialize)]
@@ -75,8 +85,12 @@ impl Settings {
                 "correct that line",
             )
         };
-        check_keys("", &text.parse().map_err(invalid)?)?;
-        toml::from_str(text).map_err(invalid)
+        let option_keys: Vec<_> = WrittenOptions::keys().collect();
+        let keys: Vec<_> = KEYS.iter().copied().chain(option_keys.iter().map(String::as_str)).collect();
+        check_keys("", &text.parse().map_err(invalid)?, &keys)?;
+        let settings: Self = toml::from_str(text).map_err(invalid)?;
+        let options: Options = toml::from_str(text).map_err(invalid)?;
+        Ok(Self { sink_options: options.sink.check(settings.case_sensitive)?, ..settings })
     }
 
     pub fn retry_limit(&self) -> Result<Option<Duration>> {
@@ -94,13 +108,22 @@ impl Settings {
     }
 }
 
-fn check_keys(prefix: &str, table: &toml::Table) -> Result<()> {
+fn check_keys(prefix: &str, table: &toml::Table, known: &[&str]) -> Result<()> {
     for (key, value) in table {
         let path = format!("{prefix}{key}");
-        match value.as_table() {
-            _ if KEYS.contains(&path.as_str()) => {}
-            Some(section) => check_keys(&format!("{path}."), section)?,
-            None => return Err(super::unknown("changefeed setting", &path, KEYS)),
+        if known.contains(&path.as_str()) {
+            continue;
+        }
+        let prefix = format!("{path}.");
+        let is_section = known.iter().any(|key| key.starts_with(&prefix));
+        let sections = value.as_array().filter(|_| is_section).map_or(std::slice::from_ref(value), Vec::as_slice);
+        for section in sections {
+            match section.as_table() {
+                Some(section) => check_keys(&prefix, section, known)?,
+                // Reading it will say what it should have been.
+                None if is_section => {}
+                None => return Err(super::unknown("changefeed setting", &path, known)),
+            }
         }
     }
     Ok(())

@@ -31,6 +31,12 @@ impl Uri {
         Self { scheme: scheme.to_owned(), user: None, password: None, hosts, path, params }
     }
 
+    /// The `file://` URI of an absolute path.
+    #[cfg(feature = "kafka")]
+    pub(crate) fn file(path: &std::path::Path) -> Self {
+        Self { path: path.to_string_lossy().trim_start_matches('/').to_owned(), ..Self::bare("file") }
+    }
+
     /// The scheme, in lower case.
     pub fn scheme(&self) -> &str {
         &self.scheme
@@ -65,6 +71,12 @@ impl Uri {
     /// The last value given for a query parameter.
     pub fn param(&self, name: &str) -> Option<&str> {
         self.params.iter().rev().find(|(key, _)| key == name).map(|(_, value)| value.as_str())
+    }
+
+    /// The same URI, with these parameters where it has none of their name.
+    #[cfg(feature = "kafka")]
+    pub(crate) fn with_defaults(&self, defaults: impl IntoIterator<Item = (String, String)>) -> Self {
+        Self { params: defaults.into_iter().chain(self.params.iter().cloned()).collect(), ..self.clone() }
     }
 
     /// Refuses any query parameter outside `known`, and suggests the nearest.

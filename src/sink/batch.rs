@@ -41,6 +41,12 @@ impl Batch {
         Self { permit: Permit::default(), ..self }
     }
 
+    /// The bytes that its changes take in memory.
+    #[cfg(feature = "kafka")]
+    pub(crate) fn weight(&self) -> usize {
+        self.blocks.iter().map(Block::weight).sum()
+    }
+
     /// The changes. An update that changes the key comes as a delete of the old key, then an insert whose
     /// `before` names it. There may be none, in a batch that only ends a transaction.
     #[inline]

@@ -38,7 +38,7 @@ pub(super) fn local_encoder(context: &SinkContext) -> Result<Encoder> {
         let remedy = format!("write it as {scheme}:// or {scheme}://?protocol=debezium");
         return Err(Error::config(format!("{scheme}:// takes no host or path"), remedy));
     }
-    Ok(Encoder::new(Format::of(uri, None)?, context.origin()))
+    Ok(Encoder::new(Format::of(uri, context.options.protocol.as_deref())?, context.origin()))
 }
 
 struct Stdout<L> {

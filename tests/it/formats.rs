@@ -28,7 +28,7 @@ async fn one_change_reaches_a_host_and_every_protocol() {
     let [(_first, plain), (_second, debezium)] = [1, 1].map(Topic::mock);
     let sinks = [
         ("json", plain.uri()),
-        ("debezium", debezium.uri() + "?protocol=debezium"),
+        ("debezium", debezium.uri_with("protocol=debezium")),
         ("blackhole", "blackhole://?protocol=debezium".to_owned()),
     ];
     for (id, uri) in &sinks {

@@ -79,14 +79,39 @@ start_postgres() {
     export TIDEMILL_TEST_POSTGRES=postgres://postgres:$password@127.0.0.1:$port/postgres
 }
 
-# Exports TIDEMILL_TEST_KAFKA: one KRaft node that is both controller and broker.
+# secure_kafka_settings BROKER CONTROLLER PORT PORT PORT prints the settings that add an authorizer and three listeners.
+# The user app, whose password is app-secret, may do nothing until a test allows it. Everyone else may do anything.
+secure_kafka_settings() {
+    local listeners=PLAINTEXT://$1,SASL_PLAINTEXT://127.0.0.1:$3,SASL_SSL://127.0.0.1:$4,SSL://127.0.0.1:$5
+    local plain='org.apache.kafka.common.security.plain.PlainLoginModule required user_app="app-secret";'
+    local scram='org.apache.kafka.common.security.scram.ScramLoginModule required;' listener
+    cat <<SETTINGS
+listeners=$listeners,CONTROLLER://$2
+advertised.listeners=$listeners
+listener.security.protocol.map=CONTROLLER:PLAINTEXT,PLAINTEXT:PLAINTEXT,SASL_PLAINTEXT:SASL_PLAINTEXT,SASL_SSL:SASL_SSL,SSL:SSL
+authorizer.class.name=org.apache.kafka.metadata.authorizer.StandardAuthorizer
+super.users=User:ANONYMOUS;User:CN=localhost
+sasl.enabled.mechanisms=PLAIN,SCRAM-SHA-256,SCRAM-SHA-512
+ssl.keystore.type=PEM
+ssl.keystore.location=$scratch/kafka.pem
+ssl.truststore.type=PEM
+ssl.truststore.location=$scratch/kafka.crt
+listener.name.ssl.ssl.client.auth=required
+SETTINGS
+    for listener in listener.name.sasl_{plaintext,ssl}; do
+        printf '%s\n' "$listener.plain.sasl.jaas.config=$plain" "$listener".scram-sha-{256,512}.sasl.jaas.config="$scram"
+    done
+}
+
+# start_kafka [--secure] exports TIDEMILL_TEST_KAFKA: one KRaft node that is both controller and broker.
+# With --secure it also exports the TIDEMILL_TEST_KAFKA_* that tests/run describes.
 start_kafka() {
     need java:default-jre-headless
-    local settings=$scratch/kafka.properties jars ports broker controller
+    local settings=$scratch/kafka.properties jars ports broker controller users=()
     jars=$(classpath tests/servers/kafka/pom.xml)
-    ports=$(free_ports 2)
-    broker=127.0.0.1:${ports% *}
-    controller=127.0.0.1:${ports#* }
+    read -ra ports < <(free_ports 5)
+    broker=127.0.0.1:${ports[0]}
+    controller=127.0.0.1:${ports[1]}
     cat >"$settings" <<SETTINGS
 node.id=1
 process.roles=broker,controller
@@ -106,10 +131,22 @@ share.coordinator.state.topic.replication.factor=1
 share.coordinator.state.topic.min.isr=1
 log.cleaner.dedupe.buffer.size=8388608
 SETTINGS
+    if [[ ${1:-} == --secure ]]; then
+        need openssl:openssl
+        openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2 -subj /CN=localhost \
+            -addext subjectAltName=DNS:localhost,IP:127.0.0.1 -keyout "$scratch/kafka.key" -out "$scratch/kafka.crt" \
+            &>"$scratch/kafka.log" || fail_with_log kafka "could not get a certificate"
+        cat "$scratch"/kafka.{key,crt} >"$scratch/kafka.pem"
+        secure_kafka_settings "$broker" "$controller" "${ports[@]:2}" >>"$settings"
+        users=(--add-scram=SCRAM-SHA-{256,512}'=[name=app,password=app-secret]')
+        export TIDEMILL_TEST_KAFKA_SASL=127.0.0.1:${ports[2]} TIDEMILL_TEST_KAFKA_SASL_TLS=127.0.0.1:${ports[3]} \
+            TIDEMILL_TEST_KAFKA_TLS=127.0.0.1:${ports[4]} TIDEMILL_TEST_KAFKA_CERT=$scratch/kafka.crt \
+            TIDEMILL_TEST_KAFKA_KEY=$scratch/kafka.key
+    fi
     # The quick compiler and the serial collector leave the cores to the tests.
     local java=(java -Xmx512m -XX:+UseSerialGC -XX:TieredStopAtLevel=1 -XX:-UsePerfData -Djava.io.tmpdir="$scratch"
         -Dlog4j2.level=INFO -cp "$jars")
-    "${java[@]}" kafka.tools.StorageTool format --cluster-id TidemillTestCluster00A --config "$settings" \
+    "${java[@]}" kafka.tools.StorageTool format --cluster-id TidemillTestCluster00A --config "$settings" "${users[@]}" \
         &>"$scratch/kafka.log" || fail_with_log kafka "could not format its storage (it needs Java 17 or later)"
     launch kafka KILL "${java[@]}" kafka.Kafka "$settings"
     await kafka grep -q 'Kafka Server started' "$scratch/kafka.log"

@@ -1,91 +1,146 @@
-//! `kafka://`: at-least-once delivery, in order for each key.
+//! `kafka://`: each key's changes in order, exactly once or at least once. `design/kafka.md` says why that holds.
 //!
-//! One thread per sink, the [`Enqueuer`], makes every call into librdkafka, many of which block. This file is the
-//! node's end of that thread's queue, which holds only batches and so is bounded by the memory quota.
+//! Calls into librdkafka block, so threads make them: the [`Enqueuer`] writes, and [`takeover`] opens spans. This file
+//! is the node's end of their queues, which are bounded by the memory quota and by the number of spans.
 
+mod admin;
+mod claims;
+mod cluster;
 mod enqueuer;
+mod errands;
 mod faults;
+mod pace;
+mod params;
+mod partition;
 mod producer;
+mod progress;
+mod reports;
 mod routing;
+mod security;
 mod settings;
+mod takeover;
 #[cfg(test)]
 mod tests;
 mod topics;
+mod writer;
 
 use std::sync::Arc;
-use std::sync::atomic::{self, AtomicBool};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
+use cluster::Cluster;
 use crossbeam_channel::Sender;
-use enqueuer::Enqueuer;
+use enqueuer::{Enqueuer, Job};
 use parking_lot::Mutex;
 use settings::Settings;
 use tokio::sync::oneshot;
 
-use super::{Batch, Sink, SinkContext};
+use super::{Batch, Lease, Sink, SinkContext, Takeover};
+use crate::change::{Held, Watermark};
 use crate::config::Ordering;
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::Result;
 
-/// How long `close` waits for the thread. One that takes longer is in a look-up or ending, and has nothing queued.
-const CLOSE_TIMEOUT: Duration = Duration::from_secs(3);
+const PATIENCE: Duration = Duration::from_secs(3);
+/// How long `close` waits for the enqueuer. One that takes longer is in a look-up, and will send nothing after it.
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
+const WATERMARK_INTERVAL: Duration = Duration::from_secs(1);
 
 pub(crate) fn sink(context: &SinkContext) -> Result<impl Sink + use<>> {
     Settings::new(context).map(Kafka::new)
 }
 
 struct Kafka {
-    settings: Arc<Settings>,
-    thread: Mutex<Option<Thread>>,
+    cluster: Arc<Cluster>,
+    threads: Mutex<Option<Threads>>,
+    last_watermark: Mutex<Option<Instant>>,
 }
 
-/// Dropping it makes the thread give up what is not yet sent, and end.
-struct Thread {
-    queue: Sender<Batch>,
-    closed: Arc<AtomicBool>,
-    ended: Option<oneshot::Receiver<()>>,
+/// They end when this is dropped.
+struct Threads {
+    jobs: Sender<Job>,
+    takeovers: Sender<takeover::Request>,
+    withdrawn: oneshot::Receiver<()>,
 }
 
-impl Drop for Thread {
+impl Drop for Kafka {
     fn drop(&mut self) {
-        self.closed.store(true, atomic::Ordering::Release);
+        self.cluster.close();
     }
 }
 
 impl Kafka {
     fn new(settings: Settings) -> Self {
-        Self { settings: Arc::new(settings), thread: Mutex::new(None) }
+        Self { cluster: Arc::new(Cluster::new(settings)), threads: Mutex::default(), last_watermark: Mutex::default() }
+    }
+
+    async fn run_errand(&self, errand: fn(&Arc<Cluster>) -> Result<()>) -> Result<()> {
+        let ((report, done), cluster) = (oneshot::channel(), self.cluster.clone());
+        cluster::spawn("tidemill-kafka", move || drop(report.send(errand(&cluster))))?;
+        done.await.map_err(|_| faults::closed())?
+    }
+
+    fn submit<T>(&self, queue: fn(&Threads) -> &Sender<T>, item: T) -> Result<()> {
+        self.cluster.check()?;
+        let is_sent = self.threads.lock().as_ref().is_some_and(|threads| queue(threads).send(item).is_ok());
+        if is_sent { Ok(()) } else { Err(faults::closed()) }
     }
 }
 
 #[async_trait]
 impl Sink for Kafka {
     async fn connect(&self) -> Result<()> {
-        let (queue, batches) = crossbeam_channel::unbounded();
-        let ((report, connected), (end, ended)) = (oneshot::channel(), oneshot::channel());
-        let (settings, closed) = (self.settings.clone(), Arc::<AtomicBool>::default());
-        *self.thread.lock() = Some(Thread { queue, closed: closed.clone(), ended: Some(ended) });
-        let span = tracing::Span::current();
-        let work = move || {
-            let _entered = span.enter();
-            match Enqueuer::connect(settings, closed) {
-                Ok(enqueuer) if report.is_closed() => drop(enqueuer),
-                Ok(enqueuer) => {
-                    let _ = report.send(Ok(()));
-                    enqueuer.run(&batches);
-                }
-                Err(error) => drop(report.send(Err(error))),
+        let settings = &self.cluster.settings;
+        if settings.context.node.is_none() {
+            return self.run_errand(errands::check).await;
+        }
+        let ((jobs, queue), (takeovers, requests)) = (crossbeam_channel::unbounded(), crossbeam_channel::unbounded());
+        let ((report, connected), (withdraw, withdrawn)) = (oneshot::channel(), oneshot::channel());
+        let cluster = self.cluster.clone();
+        cluster::spawn("tidemill-kafka", move || match Enqueuer::connect(&cluster) {
+            Ok(enqueuer) => {
+                let _ = report.send(Ok(()));
+                enqueuer.run(&queue, || withdraw.send(()).unwrap_or_default());
             }
-            let _ = end.send(());
+            Err(error) => drop(report.send(Err(error))),
+        })?;
+        connected.await.map_err(|_| faults::closed())??;
+        if settings.is_exactly_once {
+            let cluster = self.cluster.clone();
+            cluster::spawn("tidemill-kafka-open", move || takeover::run(&cluster, &requests))?;
+        }
+        *self.threads.lock() = Some(Threads { jobs, takeovers, withdrawn });
+        Ok(())
+    }
+
+    async fn open(&self, lease: &Lease) -> Result<Vec<Held>> {
+        let nodes = match &lease.takeover {
+            Takeover::Unclean(nodes) if self.cluster.settings.is_exactly_once => nodes.clone(),
+            Takeover::Unclean(_) | Takeover::Clean => return self.cluster.check().map(|()| Vec::new()),
         };
-        let spawned = std::thread::Builder::new().name("tidemill-kafka".into()).spawn(work);
-        spawned.map_err(|error| stopped(format!("cannot start the Kafka sink's thread: {error}")))?;
-        connected.await.map_err(|_| stopped("the Kafka sink's thread has stopped"))?
+        let (answer, held) = oneshot::channel();
+        self.submit(|threads| &threads.takeovers, takeover::Request { span: lease.span.clone(), nodes, answer })?;
+        held.await.map_err(|_| faults::closed())?
     }
 
     async fn write(&self, batch: Batch) -> Result<()> {
-        let sent = self.thread.lock().as_ref().is_some_and(|thread| thread.queue.send(batch).is_ok());
-        if sent { Ok(()) } else { Err(stopped("the Kafka sink is not connected")) }
+        self.submit(|threads| &threads.jobs, Job::Batch(batch))
+    }
+
+    async fn checkpoint(&self, checkpoint: &Watermark) -> Result<()> {
+        let mut last = self.last_watermark.lock();
+        if !self.cluster.settings.format.extension || last.is_some_and(|last| last.elapsed() < WATERMARK_INTERVAL) {
+            return Ok(());
+        }
+        *last = Some(Instant::now());
+        self.submit(|threads| &threads.jobs, Job::Watermark(checkpoint.clone()))
+    }
+
+    fn patience(&self) -> Option<Duration> {
+        Some(PATIENCE)
+    }
+
+    fn target(&self) -> Option<String> {
+        Some(self.cluster.settings.target())
     }
 
     fn ordering(&self) -> Ordering {
@@ -93,13 +148,14 @@ impl Sink for Kafka {
     }
 
     async fn close(&self) {
-        let ended = self.thread.lock().take().and_then(|mut thread| thread.ended.take());
-        if let Some(ended) = ended {
-            let _ = tokio::time::timeout(CLOSE_TIMEOUT, ended).await;
+        self.cluster.close();
+        let withdrawn = self.threads.lock().take().map(|threads| threads.withdrawn);
+        if let Some(withdrawn) = withdrawn {
+            let _ = tokio::time::timeout(CLOSE_TIMEOUT, withdrawn).await;
         }
     }
-}
 
-fn stopped(cause: impl Into<String>) -> Error {
-    Error::new(ErrorKind::Interrupted, cause, "if it persists, check the log and the limit on threads")
+    async fn remove(&self) -> Result<()> {
+        self.run_errand(errands::remove).await
+    }
 }

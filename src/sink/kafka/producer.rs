@@ -1,186 +1,215 @@
-//! The idempotent producer, and the account of what it has been given.
+//! The idempotent producer, with transactions or without. Without them, beginning and committing do nothing.
 //!
-//! Every message holds a reference to its batch, and whoever lets go of the last one acknowledges it. A message that
-//! fails never lets go, so only a batch that was delivered in full is acknowledged.
+//! librdkafka retries for as long as it takes, and so does every wait here, until the sink is closed. After the first
+//! message that is refused every wait fails, so nothing is committed or acknowledged around a hole.
 
-use std::collections::VecDeque;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
-use rdkafka::config::RDKafkaLogLevel;
-use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
-use rdkafka::producer::{BaseProducer, BaseRecord, DeliveryResult, Producer as _, ProducerContext, PurgeConfig};
-use rdkafka::{ClientContext, Message};
+use parking_lot::MutexGuard;
+use rdkafka::client::Client;
+use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code};
+use rdkafka::producer::{BaseProducer, BaseRecord, Producer as _, PurgeConfig};
 
+use super::cluster::{Cluster, RETRY_PAUSE, SLICE};
 use super::faults;
-use super::settings::Settings;
-use crate::error::Result;
-use crate::sink::Batch;
+use super::reports::{Account, Refusal, Reports};
+use crate::error::{Error, Result};
 
 /// The most that waits in librdkafka, unless it is one message.
 const WINDOW_BYTES: usize = 16 << 20;
-/// About what librdkafka keeps for a message besides its bytes.
-const MESSAGE_OVERHEAD: usize = 256;
-/// Purged messages have their reports at once, so this is only a bound.
-const PURGE_TIMEOUT: Duration = Duration::from_secs(1);
+/// How long each step of giving up may take.
+const FAREWELL: Duration = Duration::from_millis(300);
 
-pub(super) type Record<'a> = BaseRecord<'a, [u8], [u8], Arc<Batch>>;
+/// A message, with a tag by which a [`Refusal`] names it.
+pub(super) type Record<'a> = BaseRecord<'a, [u8], [u8], usize>;
 
 pub(super) struct Producer {
+    cluster: Arc<Cluster>,
     client: BaseProducer<Reports>,
+    is_transactional: bool,
     /// The most bytes that it sends to a partition at once, which a topic's limit applies to.
     pub request_bytes: usize,
-}
-
-/// The first message that Kafka did not take.
-pub(super) struct Refusal {
-    pub code: Code,
-    pub topic: String,
-    pub key: Option<Vec<u8>>,
-    pub value_bytes: usize,
-    pub batch: Arc<Batch>,
-}
-
-/// Sends librdkafka's log to `tracing`, and keeps the account. Callbacks come only from within [`Producer::poll`].
-#[derive(Default)]
-pub(super) struct Reports(Mutex<Account>);
-
-#[derive(Default)]
-struct Account {
-    /// What the messages without a report count for.
-    bytes: usize,
-    /// The batches that have had messages queued, oldest first.
-    batches: VecDeque<Weak<Batch>>,
-    /// How many references the oldest has had, and since when.
-    oldest: Option<(usize, Instant)>,
-    refusal: Option<Refusal>,
-    /// The batches that a message of was not delivered.
-    broken: Vec<Arc<Batch>>,
-    last_trouble: Option<String>,
-}
-
-fn weight(key: Option<&[u8]>, value: Option<&[u8]>) -> usize {
-    key.map_or(0, <[u8]>::len) + value.map_or(0, <[u8]>::len) + MESSAGE_OVERHEAD
-}
-
-/// Lets go of a batch that nothing went wrong with in the holder's hands.
-pub(super) fn release(batch: Arc<Batch>) {
-    if let Some(batch) = Arc::into_inner(batch) {
-        batch.ack();
-    }
-}
-
-impl Account {
-    /// Only the oldest batch counts, because reports from healthy partitions must not hide one that is stuck.
-    fn waited(&mut self) -> Duration {
-        while self.batches.pop_front_if(|batch| batch.strong_count() == 0).is_some() {
-            (self.oldest, self.last_trouble) = (None, None);
-        }
-        let Some(references) = self.batches.front().map(Weak::strong_count).filter(|_| self.bytes > 0) else {
-            self.oldest = None;
-            return Duration::ZERO;
-        };
-        self.oldest.take_if(|(before, _)| *before != references);
-        self.oldest.get_or_insert_with(|| (references, Instant::now())).1.elapsed()
-    }
-
-    fn refuse(&mut self, error: &KafkaError, topic: &str, key: Option<&[u8]>, value: Option<&[u8]>, batch: Arc<Batch>) {
-        self.refusal.get_or_insert_with(|| Refusal {
-            code: faults::code(error),
-            topic: topic.to_owned(),
-            key: key.map(<[u8]>::to_vec),
-            value_bytes: value.map_or(0, <[u8]>::len),
-            batch: batch.clone(),
-        });
-        self.broken.push(batch);
-    }
-}
-
-impl ClientContext for Reports {
-    fn log(&self, level: RDKafkaLogLevel, facility: &str, message: &str) {
-        tracing::debug!(?level, facility, "librdkafka: {message}");
-    }
-
-    fn error(&self, error: KafkaError, reason: &str) {
-        tracing::debug!(%error, "librdkafka: {reason}");
-        // That one only sums up the errors before it.
-        if faults::code(&error) != Code::AllBrokersDown {
-            self.0.lock().last_trouble = Some(reason.to_owned());
-        }
-    }
-}
-
-impl ProducerContext for Reports {
-    type DeliveryOpaque = Arc<Batch>;
-
-    fn delivery(&self, result: &DeliveryResult<'_>, batch: Arc<Batch>) {
-        let (Ok(message) | Err((_, message))) = result;
-        let mut account = self.0.lock();
-        account.bytes = account.bytes.saturating_sub(weight(message.key(), message.payload()));
-        match result {
-            Ok(_) => release(batch),
-            Err((error, _)) => account.refuse(error, message.topic(), message.key(), message.payload(), batch),
-        }
-    }
 }
 
 impl Producer {
     /// librdkafka's default, which a topic's default limit allows.
     pub const REQUEST_BYTES: usize = 1_000_000;
 
-    pub fn new(settings: &Settings, request_bytes: usize) -> Result<Self> {
-        let client = (settings.client_config())
+    /// Returns once a broker has answered. With an id it has then set out to [`claim`](Self::claim) it.
+    pub fn connect(cluster: &Arc<Cluster>, transactional_id: Option<String>, request_bytes: usize) -> Result<Self> {
+        let settings = &cluster.settings;
+        let mut config = settings.client_config();
+        config
             .set("enable.idempotence", "true")
             .set("acks", "all")
-            // A message that expired would leave a hole for later ones to pass. The enqueuer watches progress instead.
+            // A message that expired would leave a hole for later ones to pass. The runtime watches progress instead.
             .set("message.timeout.ms", "0")
+            .set("request.timeout.ms", settings.write_timeout.as_millis().to_string())
+            .set("compression.type", settings.compression)
             .set("linger.ms", "1")
             .set("batch.size", request_bytes.max(1).to_string())
             // The topic limits a message, and the window limits the queue. librdkafka's own limit on the queue would
             // refuse a larger message for ever.
             .set("message.max.bytes", "1000000000")
-            .set("queue.buffering.max.kbytes", i32::MAX.to_string())
-            .create_with_context(Reports::default());
-        Ok(Self { client: client.map_err(faults::no_client)?, request_bytes })
-    }
-
-    fn account(&self) -> parking_lot::MutexGuard<'_, Account> {
-        self.client.context().0.lock()
-    }
-
-    /// Whether any broker answers in time.
-    pub fn reaches_cluster(&self, timeout: Duration) -> bool {
-        self.client.client().fetch_cluster_id(timeout).is_some()
-    }
-
-    pub fn has_room(&self) -> bool {
-        self.account().bytes < WINDOW_BYTES
-    }
-
-    /// Whether every message has had its report.
-    pub fn is_drained(&self) -> bool {
-        self.account().bytes == 0
-    }
-
-    /// Queues a message behind all earlier ones. False if it was refused.
-    pub fn send(&self, record: Record<'_>) -> bool {
-        let weight = weight(record.key, record.payload);
-        let mut account = self.account();
-        if account.batches.back().is_none_or(|last| last.as_ptr() != Arc::as_ptr(&record.delivery_opaque)) {
-            account.batches.push_back(Arc::downgrade(&record.delivery_opaque));
+            .set("queue.buffering.max.kbytes", i32::MAX.to_string());
+        if let Some(id) = &transactional_id {
+            let timeout = settings.transaction_timeout.as_millis().to_string();
+            config.set("transactional.id", id).set("transaction.timeout.ms", timeout);
         }
-        let Err((error, record)) = self.client.send(record) else {
-            account.bytes += weight;
-            return true;
-        };
-        account.refuse(&error, record.topic, record.key, record.payload, record.delivery_opaque);
-        false
+        let client = config.create_with_context(Reports::default()).map_err(faults::no_client)?;
+        let is_transactional = transactional_id.is_some();
+        let producer = Self { cluster: cluster.clone(), client, is_transactional, request_bytes };
+
+        // Any topic will do, but asking for none asks for all.
+        let topic = settings.topics().next().unwrap_or_else(|| settings.progress_topic());
+        producer.ask("connect", |client, timeout| {
+            client.fetch_metadata(Some(&topic), timeout).map_err(|error| faults::code(&error))
+        })?;
+        if is_transactional {
+            // Only now: before a broker is up, librdkafka would put it off for half a second.
+            let _ = producer.client.init_transactions(Duration::ZERO);
+        }
+        Ok(producer)
     }
 
-    /// Takes in the reports that have come. Gives how long the oldest batch has gone without one.
-    pub fn poll(&self) -> Duration {
-        // A poll serves one event. It gets no timeout, because it would spin through the last millisecond.
+    /// Waits until the transactional id is this producer's. Every earlier holder is then fenced, and its open
+    /// transaction is committed or aborted.
+    pub fn claim(&self) -> Result<()> {
+        const ACTION: &str = "start transactions";
+        if !self.is_transactional {
+            return Ok(());
+        }
+        let answer = self.ask(ACTION, |_, _| match self.client.init_transactions(SLICE) {
+            Err(KafkaError::Transaction(error)) if error.is_retriable() => Err(error.code()),
+            answer => Ok(answer),
+        });
+        let answer =
+            answer.map_err(|error| faults::no_transactions(error, self.cluster.settings.context.node.is_none()));
+        answer?.map_err(|error| self.failed(ACTION, &error))
+    }
+
+    /// As [`Cluster::insist`], on this producer's connections, whose troubles it knows.
+    pub fn ask<T>(
+        &self,
+        action: &str,
+        mut attempt: impl FnMut(&Client<Reports>, Duration) -> Result<T, Code>,
+    ) -> Result<T> {
+        let answer = self.cluster.insist(|timeout| {
+            attempt(self.client.client(), timeout).map_err(|code| {
+                self.poll();
+                self.account().rejection.as_ref().map_or(code, |(code, _)| *code)
+            })
+        });
+        answer.map_err(|code| {
+            let account = self.account();
+            let trouble = account.last_trouble.as_ref().filter(|_| !faults::is_final(code));
+            let detail = account.rejection.as_ref().map(|(_, reason)| reason).or(trouble);
+            faults::failed(&self.cluster.settings.brokers, action, code, detail.map(String::as_str))
+        })
+    }
+
+    pub fn begin(&self) -> Result<()> {
+        self.transact("begin a transaction", BaseProducer::begin_transaction)
+    }
+
+    /// Queues a message behind all earlier ones, once there is room.
+    pub fn send(&self, record: Record<'_>) -> Result<()> {
+        if self.account().bytes >= WINDOW_BYTES {
+            self.wait_until(|bytes| bytes < WINDOW_BYTES)?;
+        }
+        let (key, value) = (record.key, record.payload);
+        let Err((error, record)) = self.client.send(record) else {
+            self.account().queued(key, value);
+            return Ok(());
+        };
+        self.account().refused(faults::code(&error), record.topic, record.delivery_opaque, key, value);
+        self.check()
+    }
+
+    /// Waits until every message is delivered. The library's own flush would look only every 100 ms.
+    pub fn flush(&self) -> Result<()> {
+        self.wait_until(|bytes| bytes == 0)
+    }
+
+    /// It must follow a [`flush`](Self::flush). After an error nobody knows whether it took effect.
+    pub fn commit(&self) -> Result<()> {
+        self.transact("commit a transaction", |client| client.commit_transaction(SLICE))
+    }
+
+    /// It must follow a [`flush`](Self::flush).
+    pub fn abort(&self) -> Result<()> {
+        self.transact("abort a transaction", |client| client.abort_transaction(SLICE))
+    }
+
+    /// Withdraws what is not yet sent, and aborts if the brokers answer soon, so that no consumer waits for a fence.
+    pub fn give_up(&self) {
+        self.client.purge(PurgeConfig::default().queue());
+        let deadline = Instant::now() + FAREWELL;
+        while self.is_transactional && Instant::now() < deadline {
+            self.poll();
+            if self.account().bytes == 0 {
+                return drop(self.client.abort_transaction(FAREWELL));
+            }
+            std::thread::sleep(RETRY_PAUSE);
+        }
+    }
+
+    pub fn refusal(&self) -> Option<Refusal> {
+        self.account().refusal.clone()
+    }
+
+    /// Takes in the reports that have come, and fails if there is a reason to stop.
+    pub fn check(&self) -> Result<()> {
+        self.poll();
+        self.cluster.check()?;
+        if let Some((code, reason)) = &self.account().rejection {
+            return Err(faults::failed(&self.cluster.settings.brokers, "connect", *code, Some(reason)));
+        }
+        let Some(Refusal { code, topic, .. }) = self.refusal() else { return Ok(()) };
+        let action = format!("write to topic {topic}");
+        if !faults::is_consequence(code) {
+            return Err(self.cluster.failed(&action, code));
+        }
+        if let Some((code, reason)) = self.client.client().fatal_error() {
+            return Err(faults::failed(&self.cluster.settings.brokers, &action, code, Some(&reason)));
+        }
+        // A transaction that has failed tells why to whoever tries to begin another.
+        Err(self.begin().err().unwrap_or_else(|| self.cluster.failed(&action, code)))
+    }
+
+    /// Repeats a call until it has an outcome. Each takes up where the last one timed out.
+    fn transact(&self, action: &str, call: impl Fn(&BaseProducer<Reports>) -> KafkaResult<()>) -> Result<()> {
+        while self.is_transactional {
+            match call(&self.client) {
+                Ok(()) => break,
+                Err(KafkaError::Transaction(error)) if error.is_retriable() => self.check()?,
+                Err(error) => return Err(self.failed(action, &error)),
+            }
+            std::thread::sleep(RETRY_PAUSE);
+        }
+        Ok(())
+    }
+
+    fn failed(&self, action: &str, error: &KafkaError) -> Error {
+        let (code, detail) = self.client.client().fatal_error().unwrap_or((faults::code(error), error.to_string()));
+        faults::failed(&self.cluster.settings.brokers, action, code, Some(&detail))
+    }
+
+    /// `is_ready` is given what the messages without a report count for.
+    fn wait_until(&self, is_ready: fn(usize) -> bool) -> Result<()> {
+        let started = Instant::now();
+        loop {
+            self.check()?;
+            if is_ready(self.account().bytes) {
+                return Ok(());
+            }
+            std::thread::sleep((started.elapsed() / 8).clamp(Duration::from_micros(250), RETRY_PAUSE));
+        }
+    }
+
+    fn poll(&self) {
+        // A poll serves one event. It gets no timeout, because it would not return before that had passed.
         loop {
             let waiting = self.client.in_flight_count();
             self.client.poll(Duration::ZERO);
@@ -188,31 +217,9 @@ impl Producer {
                 break;
             }
         }
-        self.account().waited()
     }
 
-    pub fn take_refusal(&self) -> Option<Refusal> {
-        self.account().refusal.take()
-    }
-
-    /// The error that has made the producer unusable. Its messages then fail with codes that say less.
-    pub fn fatal_error(&self) -> Option<Code> {
-        self.client.client().fatal_error().map(|(code, _)| code)
-    }
-
-    pub fn last_trouble(&self) -> Option<String> {
-        self.account().last_trouble.clone()
-    }
-
-    /// Withdraws every message. Gives a reference to its batch for each one that was not delivered.
-    pub fn purge(&self) -> Vec<Arc<Batch>> {
-        self.client.purge(PurgeConfig::default().queue().inflight());
-        let deadline = Instant::now() + PURGE_TIMEOUT;
-        while !self.is_drained() && Instant::now() < deadline {
-            std::thread::sleep(Duration::from_millis(1));
-            self.poll();
-        }
-        self.take_refusal();
-        std::mem::take(&mut self.account().broken)
+    fn account(&self) -> MutexGuard<'_, Account> {
+        self.client.context().account()
     }
 }

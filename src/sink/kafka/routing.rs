@@ -1,13 +1,45 @@
-//! Which topic a table goes to, and which partition a key goes to. Both must never change between releases.
+//! Which topic a table goes to, and under which partition rule. Neither may change between releases.
 
 use std::str::FromStr;
 
 use crate::change::TableName;
+use crate::config::{Filter, PartitionRule, SinkOptions};
 use crate::error::{Error, Result};
 
 const SCHEMA: &str = "{schema}";
 const TABLE: &str = "{table}";
 const MAX_TOPIC_LENGTH: usize = 249;
+
+/// The URI's topic, and the dispatchers that come before it.
+pub(super) struct Router {
+    default: TopicPattern,
+    rules: Vec<(Filter, Option<TopicPattern>, Option<PartitionRule>)>,
+}
+
+impl Router {
+    pub fn new(default: &str, options: &SinkOptions) -> Result<Self> {
+        let mut rules = Vec::new();
+        for rule in &options.dispatchers {
+            let topic = rule.topic.as_deref().map(str::parse).transpose();
+            let topic = topic.map_err(|error: Error| error.about("sink.dispatchers"))?;
+            rules.push((rule.matcher.clone(), topic, rule.partition.clone()));
+        }
+        Ok(Self { default: default.parse()?, rules })
+    }
+
+    pub fn route(&self, table: &TableName) -> (&TopicPattern, Option<&PartitionRule>) {
+        match self.rules.iter().find(|(matcher, ..)| matcher.matches(table)) {
+            Some((_, topic, partition)) => (topic.as_ref().unwrap_or(&self.default), partition.as_ref()),
+            None => (&self.default, None),
+        }
+    }
+
+    /// The URI's topic if it is a fixed one, then the topic of each table.
+    pub fn topics(&self, tables: &[TableName]) -> impl Iterator<Item = String> {
+        let routed = tables.iter().map(|table| self.route(table).0.topic(table));
+        self.default.fixed().map(str::to_owned).into_iter().chain(routed)
+    }
+}
 
 /// A topic's name, perhaps with `{schema}` and `{table}` in it.
 pub(super) struct TopicPattern(String);
@@ -35,7 +67,7 @@ impl FromStr for TopicPattern {
 
 impl TopicPattern {
     /// The topic, if it is the same for all tables.
-    pub fn fixed(&self) -> Option<&str> {
+    fn fixed(&self) -> Option<&str> {
         Some(self.0.as_str()).filter(|pattern| !pattern.contains('{'))
     }
 
@@ -58,26 +90,6 @@ impl TopicPattern {
         let is_verbatim = name.schema.chars().chain(name.table.chars()).all(is_legal);
         is_separated && is_verbatim && self.topic(name).len() < MAX_TOPIC_LENGTH
     }
-}
-
-/// The partition that Kafka's Java producer chooses for a key.
-pub(super) fn partition(key: &[u8], partitions: i32) -> i32 {
-    (murmur2(key).cast_signed() & i32::MAX).checked_rem(partitions).unwrap_or(0)
-}
-
-fn murmur2(bytes: &[u8]) -> u32 {
-    const SEED: u32 = 0x9747_B28C;
-    let spread = |word: u32| word.wrapping_mul(0x5BD1_E995);
-    let (words, tail) = bytes.as_chunks();
-    let mut hash = words.iter().fold(SEED ^ bytes.len() as u32, |hash, word| {
-        let word = spread(u32::from_le_bytes(*word));
-        spread(hash) ^ spread(word ^ word >> 24)
-    });
-    if !tail.is_empty() {
-        hash = spread(hash ^ tail.iter().rfold(0, |word, &byte| word << 8 | u32::from(byte)));
-    }
-    hash = spread(hash ^ hash >> 13);
-    hash ^ hash >> 15
 }
 
 #[cfg(test)]

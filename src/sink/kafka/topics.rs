@@ -1,117 +1,133 @@
-//! Looks topics up, and creates those that are missing. Every call blocks, up to the look-up timeout.
+//! The topics that one sink writes to. Each is looked up once, and its keys stay spread as they first were.
 
-use std::time::{Duration, Instant};
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Instant;
 
-use rdkafka::admin::{AdminClient, AdminOptions, NewTopic, ResourceSpecifier, TopicReplication};
-use rdkafka::error::RDKafkaErrorCode as Code;
-use tokio::runtime::{Builder, Runtime};
-
-use super::faults;
-use super::producer::Reports;
-use super::settings::Settings;
+use super::admin::{Admin, Found};
+use super::cluster::{self, Cluster, LINGER};
+use super::producer::Producer;
+use super::progress::{Fact, Isolation, Reader};
+use crate::config::Oversized;
 use crate::error::Result;
 
-const DEFAULT_PARTITIONS: i32 = 3;
-/// Asks for the broker's `default.replication.factor`.
-const BROKER_DEFAULT: i32 = -1;
-const RETRY_PAUSE: Duration = Duration::from_millis(20);
+/// Kafka's default `max.message.bytes`.
+const USUAL_MAX_BYTES: usize = 1_048_588;
 
-/// A topic as it was when it was looked up.
 #[derive(Clone, Copy)]
 pub(super) struct Topic {
     pub partitions: i32,
-    /// How many of them keys are spread over.
+    /// How many of them rows are spread over.
     pub key_partitions: i32,
-    /// Its `max.message.bytes`, if the brokers tell it.
+    /// The most that a message may take with its framing. None leaves it to the broker to refuse one.
     pub max_bytes: Option<usize>,
 }
 
-pub(super) struct Admin {
-    client: AdminClient<Reports>,
-    /// Only waits for the client's futures.
-    executor: Runtime,
+pub(super) struct Topics {
+    cluster: Arc<Cluster>,
+    pub known: BTreeMap<String, Topic>,
+    /// Those that will be needed, last first.
+    expected: Vec<String>,
+    /// Spreads that the progress topic must learn before any row follows them.
+    pub unpinned: Vec<Fact>,
+    /// The lowest limit of any known topic.
+    pub request_bytes: usize,
+    clients: Option<Clients>,
 }
 
-impl Admin {
-    pub fn new(settings: &Settings) -> Result<Self> {
-        Ok(Self {
-            client: settings.client_config().create_with_context(Reports::default()).map_err(faults::no_client)?,
-            executor: Builder::new_current_thread().build().map_err(faults::no_client)?,
-        })
+/// Kept only while look-ups follow one another.
+struct Clients {
+    admin: Admin,
+    pins: Option<Reader>,
+    used: Instant,
+}
+
+impl Topics {
+    pub fn connect(cluster: &Arc<Cluster>, producer: &Producer) -> Result<Self> {
+        let mut expected: Vec<_> = cluster.settings.topics().collect();
+        expected.reverse();
+        let (known, unpinned, request_bytes) = (BTreeMap::new(), Vec::new(), Producer::REQUEST_BYTES);
+        let mut topics = Self { cluster: cluster.clone(), known, expected, unpinned, request_bytes, clients: None };
+        if cluster.settings.is_exactly_once {
+            topics.clients()?.admin.find_or_create(producer, &cluster.settings.progress_topic())?;
+        }
+        Ok(topics)
     }
 
-    pub fn find_or_create(&self, settings: &Settings, name: &str) -> Result<Topic> {
-        let deadline = Instant::now() + settings.lookup_timeout;
-        let failed = |verb, code| faults::failed(&settings.brokers, &format!("{verb} topic {name}"), code);
-        let mut is_created = false;
-        let leaders = loop {
-            match self.leaders(name, deadline) {
-                Ok(leaders) => break leaders,
-                Err(Code::UnknownTopicOrPartition) if !is_created => {
-                    let partitions = settings.partitions.unwrap_or(DEFAULT_PARTITIONS);
-                    self.create(name, partitions, deadline).map_err(|code| failed("create", code))?;
-                    is_created = true;
-                }
-                Err(Code::UnknownTopicOrPartition | Code::LeaderNotAvailable) if Instant::now() < deadline => {
-                    std::thread::sleep(RETRY_PAUSE);
-                }
-                Err(code) => return Err(failed("look up", code)),
+    /// Looks up at least one of the topics that will be needed, and more until the deadline.
+    pub fn anticipate(&mut self, producer: &Producer, deadline: Instant) -> Result<()> {
+        while let Some(name) = self.expected.pop() {
+            self.get(producer, &name)?;
+            if Instant::now() >= deadline {
+                break;
             }
-        };
-        let partitions = i32::try_from(leaders.len()).unwrap_or(i32::MAX);
-        let key_partitions = settings.partitions.unwrap_or(partitions);
-        if key_partitions > partitions {
-            return Err(faults::too_few_partitions(name, partitions, key_partitions));
-        }
-        let max_bytes = self.max_bytes(name, leaders.into_iter().find(|&leader| leader >= 0), deadline);
-        self.await_leaders(name, partitions, deadline);
-        Ok(Topic { partitions, key_partitions, max_bytes })
-    }
-
-    /// The leader of each partition.
-    fn leaders(&self, name: &str, deadline: Instant) -> Result<Vec<i32>, Code> {
-        let metadata = self.client.inner().fetch_metadata(Some(name), left(deadline));
-        let metadata = metadata.map_err(|error| faults::code(&error))?;
-        let topic = metadata.topics().first().ok_or(Code::UnknownTopicOrPartition)?;
-        match topic.error() {
-            Some(error) => Err(error.into()),
-            None if topic.partitions().is_empty() => Err(Code::LeaderNotAvailable),
-            None => Ok(topic.partitions().iter().map(|partition| partition.leader()).collect()),
-        }
-    }
-
-    fn create(&self, name: &str, partitions: i32, deadline: Instant) -> Result<(), Code> {
-        let topic = NewTopic::new(name, partitions, TopicReplication::Fixed(BROKER_DEFAULT));
-        let options = AdminOptions::new().request_timeout(Some(left(deadline)));
-        let results = self.executor.block_on(self.client.create_topics([&topic], &options));
-        match results.map_err(|error| faults::code(&error))?.pop() {
-            Some(Ok(_)) => tracing::info!(topic = name, partitions, "created a Kafka topic"),
-            // Another node was faster.
-            Some(Err((_, Code::TopicAlreadyExists))) | None => {}
-            Some(Err((_, code))) => return Err(code),
         }
         Ok(())
     }
 
-    /// Reading it takes a permission of its own. Without it the broker is left to refuse what is too large.
-    fn max_bytes(&self, name: &str, broker: Option<i32>, deadline: Instant) -> Option<usize> {
-        let options = AdminOptions::new().request_timeout(Some(left(deadline))).broker_id(broker);
-        let configs = self.executor.block_on(self.client.describe_configs([&ResourceSpecifier::Topic(name)], &options));
-        configs.ok()?.pop()?.ok()?.get("max.message.bytes")?.value.as_ref()?.parse().ok()
+    pub fn get(&mut self, producer: &Producer, name: &str) -> Result<Topic> {
+        if let Some(topic) = self.known.get(name) {
+            return Ok(*topic);
+        }
+        let found = self.clients()?.admin.find_or_create(producer, name)?;
+        let max_bytes = self.max_bytes(name, &found)?;
+        let topic =
+            Topic { partitions: found.partitions, key_partitions: self.pin(name, found.partitions)?, max_bytes };
+        self.known.insert(name.to_owned(), topic);
+        Ok(topic)
     }
 
-    /// A new partition is listed before its leader serves it. If the leader then refused a producer's first request
-    /// and took its second, it would have no earlier sequence number to notice the gap by.
-    fn await_leaders(&self, name: &str, partitions: i32, deadline: Instant) {
-        for partition in 0..partitions {
-            let is_served = || self.client.inner().fetch_watermarks(name, partition, left(deadline)).is_ok();
-            while Instant::now() < deadline && !is_served() {
-                std::thread::sleep(RETRY_PAUSE);
-            }
+    /// Reads the limit of a known topic again. Gives whether it has changed.
+    pub fn renew_limit(&mut self, producer: &Producer, name: &str) -> Result<bool> {
+        let Some(found) = self.clients()?.admin.find(producer, name, false)? else { return Ok(false) };
+        let max_bytes = self.max_bytes(name, &found)?;
+        Ok(self
+            .known
+            .get_mut(name)
+            .is_some_and(|topic| std::mem::replace(&mut topic.max_bytes, max_bytes) != max_bytes))
+    }
+
+    /// Lets go of clients that are no longer in use. They are slow to end, so they do that elsewhere.
+    pub fn tidy(&mut self) {
+        if let Some(clients) = self.clients.take_if(|clients| clients.used.elapsed() >= LINGER) {
+            let _ = cluster::spawn("tidemill-kafka-end", move || drop(clients));
         }
     }
-}
 
-fn left(deadline: Instant) -> Duration {
-    deadline.saturating_duration_since(Instant::now()).max(RETRY_PAUSE)
+    fn max_bytes(&mut self, name: &str, found: &Found) -> Result<Option<usize>> {
+        let told = self.clients()?.admin.max_bytes(name, found)?;
+        let settings = &self.cluster.settings;
+        // A row that the broker refuses is past replacing with a smaller message.
+        let assumed = (settings.context.options.oversized != Oversized::Fail).then_some(USUAL_MAX_BYTES);
+        let limit = told.into_iter().chain(settings.max_message_bytes).min().or(assumed);
+        self.request_bytes = self.request_bytes.min(limit.unwrap_or(usize::MAX));
+        Ok(limit)
+    }
+
+    /// How many partitions rows are spread over: as many as the user says, else as many as they were before.
+    fn pin(&mut self, name: &str, partitions: i32) -> Result<i32> {
+        let cluster = self.cluster.clone();
+        let asked = cluster.settings.partitions;
+        if !cluster.settings.is_exactly_once {
+            return Ok(asked.unwrap_or(partitions));
+        }
+        // A committed read could wait for a dead writer, whom nobody fences before a span is opened.
+        let pins = &mut self.clients()?.pins;
+        let reader = pins.take().map_or_else(|| Reader::new(&cluster, Isolation::Uncommitted), Ok)?;
+        let reader = pins.insert(reader);
+        let pinned = reader.read_to(reader.bounds()?)?.spreads.get(name).copied();
+        let count = asked.or(pinned.filter(|count| (1..=partitions).contains(count))).unwrap_or(partitions);
+        if pinned != Some(count) {
+            self.unpinned.push(Fact::Spread { topic: name.to_owned(), partitions: count });
+        }
+        Ok(count)
+    }
+
+    fn clients(&mut self) -> Result<&mut Clients> {
+        let (admin, pins) = match self.clients.take() {
+            Some(clients) => (clients.admin, clients.pins),
+            None => (Admin::new(&self.cluster)?, None),
+        };
+        Ok(self.clients.insert(Clients { admin, pins, used: Instant::now() }))
+    }
 }

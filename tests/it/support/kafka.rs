@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use rdkafka::admin::{AdminClient, AdminOptions, NewTopic, TopicReplication};
+use rdkafka::admin::{AdminClient, AdminOptions, AlterConfig, NewTopic, ResourceSpecifier, TopicReplication};
 use rdkafka::client::DefaultClientContext;
 use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::message::{BorrowedMessage, Headers};
@@ -11,13 +11,15 @@ use rdkafka::producer::DefaultProducerContext;
 use rdkafka::{ClientConfig, Message as _, Offset, TopicPartitionList};
 use serde_json::Value;
 
-use super::{PATIENCE, server_setting};
+use super::{PATIENCE, eventually, server_setting};
 
 /// A topic, which need not exist yet.
 #[derive(Clone, Debug)]
 pub struct Topic {
     pub brokers: String,
     pub name: String,
+    /// A mock cluster cannot create the progress topic, so a changefeed delivers to it at least once.
+    is_mock: bool,
 }
 
 /// A message whose key, value and headers are JSON. A missing key and a tombstone's value are `Null`.
@@ -31,20 +33,37 @@ pub struct Message {
 impl Topic {
     /// A name that no other test uses, on the broker that `tests/run` started. The sink creates the topic.
     pub fn fresh() -> Self {
-        Self { brokers: server_setting("TIDEMILL_TEST_KAFKA"), name: format!("test-{:016x}", fastrand::u64(..)) }
+        let name = format!("test-{:016x}", fastrand::u64(..));
+        Self { brokers: server_setting("TIDEMILL_TEST_KAFKA"), name, is_mock: false }
+    }
+
+    /// Another topic on the same brokers.
+    pub fn sibling(&self, name: impl Into<String>) -> Self {
+        Self { name: name.into(), ..self.clone() }
+    }
+
+    /// The same topic, reached at another address.
+    pub fn at(&self, brokers: impl Into<String>) -> Self {
+        Self { brokers: brokers.into(), ..self.clone() }
     }
 
     /// A topic on a mock cluster of its own, whose one broker has the id 1. It needs no server.
     pub fn mock(partitions: i32) -> (MockCluster<'static, DefaultProducerContext>, Self) {
         let cluster = MockCluster::new(1).unwrap();
-        let topic = Self { brokers: cluster.bootstrap_servers(), name: "changes".to_owned() };
+        let topic = Self { brokers: cluster.bootstrap_servers(), name: "changes".to_owned(), is_mock: true };
         cluster.create_topic(&topic.name, partitions, 1).unwrap();
         (cluster, topic)
     }
 
-    /// The sink URI, with no parameters.
+    /// The sink URI.
     pub fn uri(&self) -> String {
-        format!("kafka://{}/{}", self.brokers, self.name)
+        self.uri_with("")
+    }
+
+    /// The sink URI, with parameters such as `a=1&b=2`.
+    pub fn uri_with(&self, params: &str) -> String {
+        let delivery = if self.is_mock { "delivery=at-least-once&" } else { "" };
+        format!("kafka://{}/{}?{delivery}{params}", self.brokers, self.name).trim_end_matches(['?', '&']).to_owned()
     }
 
     fn config(&self) -> ClientConfig {
@@ -64,27 +83,46 @@ impl Topic {
         self.admin().create_topics([&topic], &AdminOptions::new()).await.unwrap().remove(0).unwrap();
     }
 
-    /// Every message now in it: one list for each partition, in order. A missing topic has no partitions.
+    /// Changes its `max.message.bytes`, and waits until the broker knows.
+    pub async fn set_limit(&self, bytes: usize) {
+        let (resource, bytes) = (ResourceSpecifier::Topic(&self.name), bytes.to_string());
+        let (admin, options) = (self.admin(), AdminOptions::new());
+        let altered = AlterConfig::new(resource).set("max.message.bytes", &bytes);
+        admin.alter_configs([&altered], &options).await.unwrap().remove(0).unwrap();
+        eventually("the broker has the new limit", async || {
+            let config = admin.describe_configs([&resource], &options).await.unwrap().remove(0).unwrap();
+            (config.get("max.message.bytes")?.value.as_ref() == Some(&bytes)).then_some(())
+        })
+        .await;
+    }
+
+    /// Every committed message now in it: one list for each partition, in order. A missing topic has no partitions.
+    /// It waits for the end of any transaction that is open.
     pub async fn read(&self) -> Vec<Vec<Message>> {
         let topic = self.clone();
         tokio::task::spawn_blocking(move || topic.read_blocking()).await.unwrap()
     }
 
     fn read_blocking(&self) -> Vec<Vec<Message>> {
-        let consumer: BaseConsumer = (self.config())
-            .set("group.id", "unused")
-            .set("enable.auto.commit", "false")
-            .set("fetch.wait.max.ms", "10")
-            .set("fetch.queue.backoff.ms", "10")
-            .create()
-            .unwrap();
+        let consumer = |isolation| -> BaseConsumer {
+            (self.config())
+                .set("isolation.level", isolation)
+                .set("group.id", "unused")
+                .set("enable.auto.commit", "false")
+                .set("fetch.wait.max.ms", "10")
+                .set("fetch.queue.backoff.ms", "10")
+                .create()
+                .unwrap()
+        };
+        // A transaction's markers come a moment after its commit, and until then only the first of these counts it.
+        let (uncommitted, consumer) = (consumer("read_uncommitted"), consumer("read_committed"));
         let deadline = Instant::now() + PATIENCE;
         let count = consumer.fetch_metadata(Some(&self.name), PATIENCE).unwrap().topics()[0].partitions().len();
-        let (mut unread, mut assignment) = (vec![0..0; count], TopicPartitionList::new());
-        for (partition, offsets) in (0..).zip(&mut unread) {
+        let (mut wanted, mut assignment) = (vec![0..0; count], TopicPartitionList::new());
+        for (partition, offsets) in (0..).zip(&mut wanted) {
             // A new partition is listed before its leader serves it.
             let (low, high) = loop {
-                match consumer.fetch_watermarks(&self.name, partition, PATIENCE) {
+                match uncommitted.fetch_watermarks(&self.name, partition, PATIENCE) {
                     Ok(watermarks) => break watermarks,
                     Err(error) => assert!(Instant::now() < deadline, "{}: {error}", self.name),
                 }
@@ -93,16 +131,23 @@ impl Topic {
             assignment.add_partition_offset(&self.name, partition, Offset::Offset(low)).unwrap();
         }
         consumer.assign(&assignment).unwrap();
+        // Markers and aborted messages take offsets too, and only the consumer's position shows that it passed them.
+        let is_done = || {
+            let positions = consumer.position().unwrap();
+            positions.elements().iter().all(|position| {
+                let offsets = &wanted[position.partition() as usize];
+                offsets.is_empty() || position.offset().to_raw() >= Some(offsets.end)
+            })
+        };
         let mut partitions = vec![Vec::new(); count];
-        while unread.iter().any(|offsets| !offsets.is_empty()) {
-            assert!(Instant::now() < deadline, "gave up reading {} with {unread:?} left", self.name);
-            let Some(message) = consumer.poll(Duration::from_millis(100)) else { continue };
+        while !is_done() {
+            assert!(Instant::now() < deadline, "gave up reading {wanted:?} of {}", self.name);
+            let Some(message) = consumer.poll(Duration::from_millis(10)) else { continue };
             let message = message.unwrap();
             let partition = message.partition() as usize;
-            if unread[partition].contains(&message.offset()) {
+            if wanted[partition].contains(&message.offset()) {
                 partitions[partition].push(Message::from(&message));
             }
-            unread[partition].start = message.offset() + 1;
         }
         partitions
     }
