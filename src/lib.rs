@@ -46,7 +46,7 @@ pub mod testkit;
 pub use async_trait::async_trait;
 pub use change::*;
 pub use config::{Changefeed, Ordering, Snapshot, Uri};
-pub use control::{ControlEvent, ControlEventKind, ControlEvents, SpanStatus, State, Status};
+pub use control::{ControlEvent, ControlEventKind, ControlEvents, Fault, Response, SpanStatus, State, Status};
 pub use error::{Class, Error, ErrorKind, Result};
 pub use protocol::{
     Attempt, BlockedBy, CatchUp, CatchUpStage, MoveId, MoveKind, MoveOutcome, MoveStatus, MoveStep, NodeStatus, Stage,

@@ -33,8 +33,13 @@ pub async fn measure(server: &Server, options: &Options) -> Result {
     backlog.create(server)?;
     let counter = reads.clone();
     let source = move |context: &SourceContext| Ok(Counted(tidemill::postgres::source(context)?, counter.clone()));
-    let runtime =
-        Runtime::builder().data_dir(server.scratch.join("moves")).nodes(1).source("postgres", source).start().await?;
+    let runtime = Runtime::builder()
+        .data_dir(server.scratch.join("moves"))
+        .nodes(1)
+        .pause_retention(Duration::ZERO)
+        .source("postgres", source)
+        .start()
+        .await?;
     let feed = |id: &str, table: &str| {
         Changefeed::new(id, &server.uri)
             .tables([table])
@@ -124,6 +129,10 @@ async fn beside_catch_up(runtime: &Runtime, id: &str) -> Result<Windows> {
 /// Each move's period, and its own account of the pause. The destination builds a new producer every time.
 async fn move_to_and_fro(runtime: &Runtime, count: u64) -> Result<Vec<(Period, Duration)>> {
     let (nodes, mut moves) = ([runtime.add_node().await?, NodeId(1)], Vec::new());
+    // The last catch-up counts as load for a moment more.
+    while runtime.nodes().iter().any(|node| node.objection.is_some()) {
+        sleep(AFTERMATH).await;
+    }
     for node in nodes.into_iter().cycle().take(count as usize) {
         let began = SystemTime::now();
         for id in runtime.move_table("live", "public.events", Destination::from(node)).await? {

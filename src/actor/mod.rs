@@ -23,7 +23,7 @@ pub(crate) use clock::{Clock, Time};
 pub(crate) use env::Env;
 pub(crate) use fence::Fence;
 pub(crate) use prefix::{AckedPrefix, Outcome, Ticket};
-pub(crate) use supervisor::{Caller, Child, Cx, Role, Task, contain, within};
+pub(crate) use supervisor::{Caller, Child, Cx, Role, Task, contain, guard, within};
 #[cfg(feature = "testkit")]
 pub(crate) use tap::{Actors, Blow};
 #[cfg(feature = "testkit")]

@@ -356,10 +356,17 @@ fn panic_text(panic: &(dyn Any + Send)) -> &str {
 /// Awaits a call into a source or sink. Its panic becomes an error, so that status shows it and the usual
 /// recovery follows.
 pub(crate) async fn contain<T>(who: &str, call: impl Future<Output = Result<T>>) -> Result<T> {
-    AssertUnwindSafe(call).catch_unwind().await.unwrap_or_else(|panic| {
-        let cause = format!("the {who} panicked: {}", panic_text(panic.as_ref()));
-        Err(Error::new(ErrorKind::Interrupted, cause, "it is retried; if it persists, report it to the authors"))
-    })
+    AssertUnwindSafe(call).catch_unwind().await.unwrap_or_else(|panic| Err(panicked(who, panic.as_ref())))
+}
+
+/// As [`contain`], for a call that does not wait.
+pub(crate) fn guard<T>(who: &str, call: impl FnOnce() -> Result<T>) -> Result<T> {
+    std::panic::catch_unwind(AssertUnwindSafe(call)).unwrap_or_else(|panic| Err(panicked(who, panic.as_ref())))
+}
+
+fn panicked(who: &str, panic: &(dyn std::any::Any + Send)) -> Error {
+    let cause = format!("the {who} panicked: {}", panic_text(panic));
+    Error::new(ErrorKind::Interrupted, cause, "it is retried; if it persists, report it to the authors")
 }
 
 /// As [`contain`], with a deadline.

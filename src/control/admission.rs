@@ -10,6 +10,7 @@ use std::sync::Arc;
 use super::catalog::{CaptureRecord, ChangefeedRecord, Intent, Record, SourceRecord, TableRecord};
 use super::checkpoints::check_no_new_table;
 use super::coordinator::Hub;
+use super::retention::check_measurable;
 use super::sources::{SourceState, close};
 use crate::actor::within;
 use crate::change::{Position, Watermark};
@@ -48,6 +49,7 @@ impl Hub {
                 within(CALL_LIMIT, "source", source::verify(&*source, &self.source_record(stored.source)?.identity))
                     .await?;
             }
+            within(CALL_LIMIT, "source", check_measurable(&*source, definition)).await?;
             let (kept, added) =
                 choose_tables(definition, stored, within(CALL_LIMIT, "source", source.tables()).await?)?;
             check_empty(&*source, request.snapshot, &added).await?;

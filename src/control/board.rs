@@ -9,13 +9,16 @@ use parking_lot::Mutex;
 use serde::Serialize;
 use tokio::sync::{Notify, broadcast};
 
-use super::Status;
+use super::{Fault, Response, Status};
 use crate::actor::Clock;
 use crate::change::{SpanId, TableName};
+use crate::error::Error;
 use crate::protocol::{MoveId, MoveStatus, NodeId, NodeStatus};
 
 /// How many ended moves are remembered, and how many events a listener may fall behind by.
 const HISTORY: usize = 1024;
+/// How many faults of each changefeed are remembered.
+const FAULTS: usize = 100;
 
 /// A span and its owner.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
@@ -75,6 +78,13 @@ pub enum ControlEventKind {
         /// What happened.
         what: String,
     },
+    /// A changefeed met a fault.
+    Fault {
+        /// The changefeed.
+        changefeed: String,
+        /// The fault, and the response to it.
+        fault: Fault,
+    },
     /// The listener was too slow, and has missed this many events.
     Missed(u64),
 }
@@ -102,6 +112,8 @@ pub(crate) struct Board {
     pub nodes: DashMap<NodeId, NodeStatus>,
     /// By changefeed, while it runs.
     pub spans: DashMap<String, BTreeMap<SpanId, SpanStatus>>,
+    /// By changefeed, oldest first.
+    pub faults: DashMap<String, VecDeque<Fault>>,
     moves: Mutex<Moves>,
     /// Signalled when a move changes.
     pub moved: Notify,
@@ -117,14 +129,34 @@ struct Moves {
 
 impl Board {
     pub fn new(clock: Clock) -> Self {
-        let (changefeeds, nodes, spans, moves, moved) = Default::default();
-        Self { changefeeds, nodes, spans, moves, moved, events: broadcast::Sender::new(HISTORY), clock }
+        let (changefeeds, nodes, spans, faults, moves, moved) = Default::default();
+        Self { changefeeds, nodes, spans, faults, moves, moved, events: broadcast::Sender::new(HISTORY), clock }
     }
 
     /// Tells the listeners, and the log.
     pub fn emit(&self, kind: ControlEventKind) {
-        tracing::info!(event = ?kind);
+        match &kind {
+            ControlEventKind::Fault { changefeed, fault: Fault { node, error, response, count: 1, .. } } => {
+                tracing::warn!(changefeed, node = node.map(tracing::field::display), ?response, "{error}");
+            }
+            _ => tracing::info!(event = ?kind),
+        }
         let _ = self.events.send(ControlEvent { time: self.clock.calendar(self.clock.now()), kind });
+    }
+
+    /// Adds to a changefeed's history of faults. A run of one response on one node takes one place in it.
+    pub fn record(&self, changefeed: &str, node: Option<NodeId>, error: Error, response: Response) {
+        let mut faults = self.faults.entry(changefeed.to_owned()).or_default();
+        let same = faults.iter().rposition(|it| it.node == node || it.response > response);
+        let same = same.filter(|at| (faults[*at].node, faults[*at].response) == (node, response));
+        let count = same.and_then(|at| faults.remove(at)).map_or(1, |last| last.count + 1);
+        let fault = Fault { time: self.clock.calendar(self.clock.now()), node, error, response, count };
+        if faults.len() == FAULTS {
+            faults.pop_front();
+        }
+        faults.push_back(fault.clone());
+        drop(faults);
+        self.emit(ControlEventKind::Fault { changefeed: changefeed.to_owned(), fault });
     }
 
     pub fn events(&self) -> ControlEvents {

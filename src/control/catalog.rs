@@ -55,6 +55,28 @@ pub(super) enum Intent {
     Paused,
     Failed(Error),
     Finished,
+    /// It has failed for good, and holds no history.
+    Forfeited(Error),
+}
+
+impl Intent {
+    pub fn error(&self) -> Option<&Error> {
+        match self {
+            Self::Failed(error) | Self::Forfeited(error) => Some(error),
+            Self::Run | Self::Paused | Self::Finished => None,
+        }
+    }
+}
+
+impl ChangefeedRecord {
+    pub fn holds_history(&self) -> bool {
+        !matches!(self.intent, Intent::Forfeited(_))
+    }
+
+    /// Fails if it can never run again.
+    pub fn check_history(&self) -> Result<(), Error> {
+        self.intent.error().filter(|_| !self.holds_history()).cloned().map_or(Ok(()), Err)
+    }
 }
 
 /// The checkpoints of one source's changefeeds, by incarnation. They are a record of their own, because they
@@ -129,6 +151,7 @@ impl Catalog {
     /// The source must keep its history above this.
     pub fn hold(&self, source: SourceId) -> Option<Watermark> {
         self.changefeeds_on(source)
+            .filter(|changefeed| changefeed.holds_history())
             .map(|changefeed| self.checkpoint(changefeed))
             .min_by_key(|checkpoint| checkpoint.position)
     }

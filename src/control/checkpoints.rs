@@ -15,6 +15,7 @@ use crate::actor::within;
 use crate::change::TableId;
 use crate::config::list;
 use crate::error::{Class, Error, ErrorKind, Result};
+use crate::protocol::ToMaintainer;
 use crate::source::{self, Capture, Finding, TableInfo};
 
 const INTERVAL: Duration = Duration::from_millis(500);
@@ -48,6 +49,7 @@ impl Hub {
                     INTERVAL
                 }
             };
+            self.enforce_retention(&state).await;
         }
     }
 
@@ -75,7 +77,7 @@ impl Hub {
 
     async fn advance(&self, state: &SourceState, changefeeds: &[Arc<ChangefeedRecord>]) -> Result<()> {
         let progress =
-            |record: &ChangefeedRecord| self.with_run(&record.definition.id, |run| run.report.checkpoint.clone());
+            |record: &ChangefeedRecord| self.with_active(&record.definition.id, |run| run.report.checkpoint.clone());
         let progress: Vec<_> = changefeeds.iter().map(|record| progress(record)).collect();
         let end = |record: &ChangefeedRecord, ending| self.end(&record.definition.id, ending);
         let halt = |error: &Error| {
@@ -106,16 +108,24 @@ impl Hub {
                 .await?;
         }
         for record in changefeeds {
-            if record
-                .definition
-                .target
-                .is_some_and(|target| self.ledger().catalog().checkpoint(record).position >= target)
-            {
-                end(record, Intent::Finished);
-            }
+            let stored = self.ledger().catalog().checkpoint(record);
+            self.with_active(&record.definition.id, |run| {
+                if record.definition.target.is_some_and(|target| stored.position >= target) {
+                    run.end(Intent::Finished);
+                }
+                self.send(&run.plan.run.maintainer(), ToMaintainer::Stored(stored));
+            });
         }
-        let Some(hold) = self.ledger().catalog().hold(state.id) else { return Ok(()) };
-        within(AUDIT_LIMIT, "source", self.source(state)?.release(&hold)).await.inspect_err(halt)
+        self.notify();
+        let (source, hold) = (self.source(state)?, self.ledger().catalog().hold(state.id));
+        let release = async {
+            match hold {
+                Some(hold) => source.release(&hold).await,
+                None => source.release(&source.head().await?).await,
+            }
+        };
+        within(AUDIT_LIMIT, "source", release).await.inspect_err(halt)?;
+        self.measure_retention(state, changefeeds).await
     }
 
     /// Drops the captures that no changefeed needs, has the source check the rest, and lists its tables.

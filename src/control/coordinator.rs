@@ -41,6 +41,7 @@ pub(crate) struct Services {
     pub start_node: NodeFactory,
     pub reader_thread: ArbiterHandle,
     pub tail_bytes: usize,
+    pub pause_retention: Duration,
 }
 
 /// The state that outlives a Coordinator, and from which the next one starts.
@@ -186,17 +187,27 @@ impl Hub {
             sink_uri: record.definition.sink.as_ref().map(ToString::to_string),
             checkpoint: self.ledger().catalog().checkpoint(&record).position,
             changes_delivered: board.get(id).map_or(0, |status| status.changes_delivered),
+            retained_bytes: match record.holds_history() {
+                true => self
+                    .sources
+                    .borrow()
+                    .get(&record.source)
+                    .and_then(|it| it.retained.borrow().get(&record.incarnation).copied()),
+                false => Some(0),
+            },
             error: None,
             blocked_by: None,
         };
-        match (self.runs.borrow().get(id), &record.intent) {
+        match (self.runs.borrow().get(id).filter(|run| run.parked.is_none()), &record.intent) {
             (Some(run), _) => {
                 let source_fault = || self.sources.borrow().get(&record.source)?.fault();
                 status.error = run.fault().or_else(source_fault);
                 status.state = if status.error.is_some() { State::Warning } else { State::Normal };
                 (status.changes_delivered, status.blocked_by) = (run.report.delivered, run.report.blocked_by.clone());
             }
-            (None, Intent::Failed(error)) => (status.state, status.error) = (State::Failed, Some(error.clone())),
+            (None, Intent::Failed(error) | Intent::Forfeited(error)) => {
+                (status.state, status.error) = (State::Failed, Some(error.clone()))
+            }
             (None, Intent::Finished) => status.state = State::Finished,
             (None, Intent::Run | Intent::Paused) => {}
         }
@@ -238,6 +249,7 @@ impl Role for Coordinator {
 
     fn tick(&mut self, _: &mut Cx<'_, Self>) {
         self.hub.tell_members();
+        self.hub.tend_parked();
     }
 
     fn start(&mut self, cx: &mut Cx<'_, Self>) {

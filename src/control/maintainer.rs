@@ -37,6 +37,7 @@ impl Maintainer {
                 Effect::Report(report) => {
                     cx.send(&protocol::coordinator(), ToCoordinator::Report { run: self.run.clone(), report })
                 }
+                Effect::Fault(node, error, response) => self.board.record(&self.run.changefeed, node, error, response),
                 Effect::StartMove(brief) => {
                     let id = brief.request.id;
                     self.moves.insert(
@@ -89,7 +90,7 @@ impl Role for Maintainer {
 
     fn tick(&mut self, cx: &mut Cx<'_, Self>) {
         match &mut self.ownership {
-            Some(ownership) => ownership.tick(cx.now(), &mut self.effects),
+            Some(ownership) => ownership.tick(cx.now(), || cx.env().next_id(), &mut self.effects),
             None => cx.send(&protocol::coordinator(), ToCoordinator::Hello { run: self.run.clone(), life: self.life }),
         }
         self.carry_out(cx);

@@ -11,7 +11,10 @@ mod maintainer;
 mod members;
 mod mover;
 mod ownership;
+mod parking;
+mod recovery;
 mod requests;
+mod retention;
 mod roster;
 mod runs;
 mod scheduler;
@@ -31,5 +34,5 @@ pub(crate) use members::MAX_NODES;
 #[cfg(feature = "testkit")]
 pub(crate) use scheduler::overload;
 pub(crate) use scheduler::{Gate, Scheduler};
-pub use status::{State, Status};
+pub use status::{Fault, Response, State, Status};
 pub(crate) use wishes::{Subject, Wish};

@@ -118,6 +118,8 @@ impl Move {
             }
             Decision::Order(command) => {
                 if let (Command::Abandon(reason), MoveStep::Prepare | MoveStep::Activate) = (&command, step)
+                    // A sink that fails everywhere is no node's fault.
+                    && request.purpose != Purpose::Recover
                     && self.blamed.replace(attempt) != Some(attempt)
                 {
                     for &node in &view.awaited {

@@ -1,8 +1,9 @@
 //! The Maintainer's state machine: which node writes which spans of one changefeed, under which epoch.
 //!
 //! ```text
-//! Surveying ─► Running ─► Draining ─► Revoking ─► Stopped
-//!     └───────────────────────────────────┘ (on Stop)
+//! Surveying ─► Running ─► Revoking ─► Stopped
+//!                 │ its sinks are:  writing ─► draining ─► paused      (for a pause, and before a stop)
+//!                                   writing ─► closed ─► writing       (for a restart)
 //! ```
 //!
 //! Every span has one owner or is waiting for one, and in either case holds the checkpoint. A move changes that only
@@ -12,31 +13,36 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use super::SpanStatus;
 use super::mover::Brief;
+use super::recovery::Recovery;
 use super::roster::{Grant, Roster};
 use super::transfer::{TABLES_SHOWN, Transfer};
 use super::transfers::{Scene, Transfers};
+use super::{Response, SpanStatus};
 use crate::actor::{Address, Time};
-use crate::change::{Span, SpanId, Watermark};
+use crate::change::{Position, Span, SpanId, Watermark};
 use crate::error::{Class, Error, ErrorKind};
 use crate::protocol::{
-    Assignment, BlockedBy, Charter, Mode, MoveId, MoveOutcome, MoveStatus, NodeId, REPEAT_TICKS, Report, Stage, TICK,
-    ToMaintainer, ToManager, ToNode, ToScheduler, View,
+    Assignment, BlockedBy, Charter, Duty, Flow, Heartbeat, Mode, MoveId, MoveOutcome, MoveStatus, NodeId, Purpose,
+    REPEAT_TICKS, Report, Stage, TICK, ToMaintainer, ToManager, ToNode, ToScheduler, Turn, View,
 };
+use crate::sink::Takeover;
 
-/// How long a stop waits for the sinks. What is unacknowledged by then is delivered again at the next start.
+/// How long a stop or a pause waits for the sinks. What is unacknowledged by then is delivered again at the next start.
 const DRAIN_LIMIT: Duration = Duration::from_secs(5);
 /// How long a stop waits for the nodes to let go. One that has not, does when its lease ends.
 const REVOKE_LIMIT: Duration = Duration::from_secs(3);
 /// A node that says nothing for this many ticks loses its spans.
 const SILENT_TICKS: u32 = 50;
+const NOT_WRITING: &str = "the changefeed is stopping, pausing or restarting";
 
 pub(super) enum Effect {
     Node(NodeId, ToNode),
     Manager(Address<ToManager>, ToManager),
     Scheduler(ToScheduler),
     Report(Report),
+    /// For the history of faults.
+    Fault(Option<NodeId>, Error, Response),
     StartMove(Brief),
     Move(MoveId, View),
     /// One with an outcome also ends the Move.
@@ -47,15 +53,18 @@ pub(super) enum Effect {
 enum Phase {
     Surveying { unheard: BTreeSet<NodeId>, found: BTreeMap<NodeId, Assignment> },
     Running,
-    Draining { deadline: Time },
     Revoking { unheard: BTreeSet<NodeId>, deadline: Time },
     Stopped,
 }
 
-/// The spans that have no owner, each with where it starts.
+/// A span without an owner: where it starts, and who may have been writing it.
+type Orphan = (Arc<Span>, Watermark, Takeover);
+
 #[derive(Default)]
 struct Unowned {
-    spans: Vec<(Arc<Span>, Watermark)>,
+    spans: Vec<Orphan>,
+    /// The nodes that had no sink at the survey. One that is given a span fences its earlier sinks by connecting.
+    idle: BTreeSet<NodeId>,
     /// Names the question to the Scheduler about just these.
     request: u64,
     failed: Option<NodeId>,
@@ -70,9 +79,14 @@ pub(super) struct Ownership {
     transfers: Transfers,
     /// A node has lost its spans, and their new owners have not all answered yet.
     failover: Option<Error>,
+    recovery: Recovery,
+    turn: Turn,
+    stopping: bool,
+    /// When the sinks are no longer waited for, to drain or to close.
+    deadline: Time,
+    announced: Position,
     reported: Report,
     ticks: u32,
-    random: fastrand::Rng,
 }
 
 impl Ownership {
@@ -85,8 +99,12 @@ impl Ownership {
             transfers: Transfers::new(charter.plan.clone(), origin),
             failover: None,
             reported: Report { number: (charter.life, 0), checkpoint: charter.checkpoint.clone(), ..Report::default() },
+            recovery: Recovery::new(charter.plan.retry_limit, random),
+            turn: charter.turn,
+            stopping: false,
+            deadline: Time::ZERO,
+            announced: Position::ZERO,
             ticks: 0,
-            random,
             charter,
         };
         this.repeat(out);
@@ -95,8 +113,8 @@ impl Ownership {
 
     /// `fresh` gives a number above all earlier ones.
     pub fn handle(&mut self, mail: ToMaintainer, now: Time, fresh: impl FnMut() -> u64, out: &mut Vec<Effect>) {
-        let (running, scene) =
-            (matches!(self.phase, Phase::Running), &mut Scene { roster: &mut self.roster, now, out });
+        let writing = matches!(self.phase, Phase::Running) && self.roster.flow == Flow::Writing;
+        let scene = &mut Scene { roster: &mut self.roster, now, out };
         match (mail, &mut self.phase) {
             (ToMaintainer::Holding { node, floor, assignment }, Phase::Surveying { unheard, found }) => {
                 if floor == scene.roster.epoch() && unheard.remove(&node) {
@@ -108,46 +126,72 @@ impl Ownership {
             {
                 unheard.remove(&node);
             }
-            (ToMaintainer::Heartbeat { node, heartbeat }, Phase::Running | Phase::Draining { .. }) => {
-                scene.roster.hear(node, heartbeat, now, &mut self.random);
-                if running {
-                    self.transfers.unblock(node, fresh, scene);
-                }
+            (ToMaintainer::Heartbeat { node, heartbeat }, Phase::Running) => {
+                self.hear(node, heartbeat, now, fresh, out)
             }
             (ToMaintainer::Placement { request, nodes }, Phase::Running) => {
                 if request == self.unowned.request && nodes.len() == self.unowned.spans.len() {
-                    for (node, (span, start)) in nodes.into_iter().zip(std::mem::take(&mut self.unowned).spans) {
-                        scene.roster.give(node, span, Mode::Active, start);
+                    let Unowned { spans, mut idle, .. } = std::mem::take(&mut self.unowned);
+                    idle.retain(|node| nodes.contains(node));
+                    for (node, (span, start, takeover)) in nodes.into_iter().zip(spans) {
+                        let rivals = takeover.rivals().iter().copied().filter(|rival| !idle.contains(rival));
+                        scene.roster.give(node, span, Mode::Active, start).takeover = Takeover::from(rivals);
                     }
                 }
             }
             // It is repeated, and can be answered once the survey is done.
             (ToMaintainer::Move(_), Phase::Surveying { .. }) => {}
-            (ToMaintainer::Move(request), _) => {
-                self.transfers.start(request, (!running).then_some("the changefeed is stopping"), scene)
+            (ToMaintainer::Move(request), _) => self.transfers.start(request, (!writing).then_some(NOT_WRITING), scene),
+            (ToMaintainer::Evacuate(node), _) if writing => {
+                self.transfers.evacuate(node, Purpose::Drain, &format!("{node} is draining"), fresh, scene)
             }
-            (ToMaintainer::Evacuate(node), Phase::Running) => self.transfers.evacuate(node, fresh, scene),
-            (ToMaintainer::Order { id, order }, _) => self.transfers.obey(id, order, scene),
+            (ToMaintainer::Order { id, order }, _) => {
+                self.transfers.obey(id, order, scene);
+                self.transfers.awaited_origin(id).into_iter().for_each(|node| self.recovery.hand_over(node, scene));
+            }
+            (ToMaintainer::Turn(turn), _) => self.turn = self.turn.max(turn),
+            (ToMaintainer::Stored(checkpoint), _) if writing && checkpoint.position >= self.announced => {
+                self.announced = checkpoint.position;
+                let works = |(node, grant): &(&NodeId, &Grant)| {
+                    !self.recovery.is_troubled(**node) && grant.heartbeat.as_ref().is_some_and(|it| it.connected)
+                };
+                if let Some((node, _)) = scene.roster.grants.iter().find(works) {
+                    scene
+                        .out
+                        .push(Effect::Manager(node.manager(&self.charter.plan.run), ToManager::Stored(checkpoint)));
+                }
+            }
             (ToMaintainer::Cancel(id), _) => {
                 self.transfers.abort_if(|transfer| transfer.request.id == id, &MoveOutcome::Cancelled, scene)
             }
             (ToMaintainer::Stop, Phase::Surveying { .. }) => self.revoke(now, out),
-            (ToMaintainer::Stop, Phase::Running) => {
-                self.transfers.abort_if(
-                    |_| true,
-                    &MoveOutcome::RolledBack("the changefeed is stopping".to_owned()),
-                    scene,
-                );
-                self.phase = Phase::Draining { deadline: now + DRAIN_LIMIT };
-                self.flush(out);
-                self.repeat(out);
-            }
+            (ToMaintainer::Stop, Phase::Running) => self.stopping = true,
             _ => {}
         }
         self.advance(now, false, out);
     }
 
-    pub fn tick(&mut self, now: Time, out: &mut Vec<Effect>) {
+    fn hear(
+        &mut self,
+        node: NodeId,
+        heartbeat: Heartbeat,
+        now: Time,
+        fresh: impl FnMut() -> u64,
+        out: &mut Vec<Effect>,
+    ) {
+        let retried = self.reported.fault.is_none().then(|| heartbeat.source_fault.clone()).flatten();
+        let Some(gained) = self.roster.hear(node, heartbeat) else { return };
+        out.extend(retried.filter(|it| it.class() != Class::Halt).map(|it| Effect::Fault(None, it, Response::Retry)));
+        let grant = self.roster.grants.get(&node).filter(|grant| !grant.closed && self.roster.flow < Flow::Closed);
+        if let Some(heartbeat) = grant.and_then(|grant| grant.heartbeat.as_ref()) {
+            self.recovery.hear(node, heartbeat, gained, now, out);
+        }
+        if self.roster.flow == Flow::Writing {
+            self.transfers.unblock(node, fresh, &mut Scene { roster: &mut self.roster, now, out });
+        }
+    }
+
+    pub fn tick(&mut self, now: Time, fresh: impl FnMut() -> u64, out: &mut Vec<Effect>) {
         self.ticks = self.ticks.wrapping_add(1);
         if self.ticks.is_multiple_of(REPEAT_TICKS) {
             self.transfers.renew_goals(&self.roster);
@@ -159,30 +203,36 @@ impl Ownership {
             for node in self.roster.grants.keys().copied().collect::<Vec<_>>() {
                 self.attend(node, now, out);
             }
+            if self.roster.flow == Flow::Writing {
+                self.recovery.tick(&mut self.transfers, fresh, &mut Scene { roster: &mut self.roster, now, out });
+            }
         }
         self.advance(now, true, out);
     }
 
-    /// Looks after a node that is silent, has a failed sink, or may have missed its assignment.
+    /// Looks after a node that is silent, or may have missed its assignment.
     fn attend(&mut self, node: NodeId, now: Time, out: &mut Vec<Effect>) {
         let Some(grant) = self.roster.grants.get_mut(&node) else { return };
         grant.silent_ticks += 1;
         grant.behind_ticks = if grant.is_behind() { grant.behind_ticks + 1 } else { 0 };
-        let (silent, rebuild) = (grant.silent_ticks, grant.rebuild_at.is_some_and(|at| now >= at));
+        let silent = grant.silent_ticks;
         if silent > SILENT_TICKS {
             self.fail_over(node, now, out);
-        } else if rebuild {
-            self.roster.rebuild(node, now);
         } else if grant.behind_ticks % REPEAT_TICKS == 2 || silent > REPEAT_TICKS && silent.is_multiple_of(REPEAT_TICKS)
         {
-            out.push(Effect::Node(node, ToNode::Assign(grant.assignment(&self.charter.plan, &self.roster.checkpoint))));
+            let assignment = grant.assignment(&self.charter.plan, &self.roster.checkpoint, self.roster.flow);
+            out.push(Effect::Node(node, ToNode::Assign(assignment)));
         }
     }
 
     fn fail_over(&mut self, node: NodeId, now: Time, out: &mut Vec<Effect>) {
         let reason = format!("node {node} has not answered for {:?}", TICK * SILENT_TICKS);
         let writes = |roster: &Roster| {
-            roster.owned().filter(|(owner, _)| *owner == node).map(|(_, duty)| duty.span.clone()).collect::<Vec<_>>()
+            let orphan = |(_, duty): (_, &Duty)| {
+                let takeover = Takeover::from(duty.takeover.rivals().iter().copied().chain([node]));
+                (duty.span.clone(), roster.progress(node, duty.span.id), takeover)
+            };
+            roster.owned().filter(|(owner, _)| *owner == node).map(orphan).collect::<Vec<_>>()
         };
         let scene = &mut Scene { roster: &mut self.roster, now, out };
         if writes(scene.roster).is_empty() {
@@ -194,21 +244,16 @@ impl Ownership {
             &MoveOutcome::RolledBack(reason.clone()),
             scene,
         );
-        let lost: Vec<_> =
-            writes(&self.roster).into_iter().map(|span| (self.roster.progress(node, span.id), span)).collect();
+        let lost = writes(&self.roster);
         self.roster.edit(node).clear();
         out.push(Effect::Scheduler(ToScheduler::Failed { node, reason: reason.clone() }));
-        tracing::warn!(%node, spans = lost.len(), "the node is silent; placing its spans elsewhere");
-        self.failover = Some(Error::new(ErrorKind::Unavailable, reason, "check for a sink that blocks its thread"));
-        self.place(lost.into_iter().map(|(start, span)| (span, start)), Some(node), out);
+        let error = Error::new(ErrorKind::Unavailable, reason, "check for a sink that blocks its thread");
+        out.push(Effect::Fault(Some(node), self.failover.insert(error).clone(), Response::Relocate));
+        self.unowned.idle.clear();
+        self.place(lost.into_iter(), Some(node), out);
     }
 
-    fn place(
-        &mut self,
-        spans: impl Iterator<Item = (Arc<Span>, Watermark)>,
-        failed: Option<NodeId>,
-        out: &mut Vec<Effect>,
-    ) {
+    fn place(&mut self, spans: impl Iterator<Item = Orphan>, failed: Option<NodeId>, out: &mut Vec<Effect>) {
         self.unowned.spans.extend(spans);
         (self.unowned.request, self.unowned.failed) = (self.roster.next_epoch().0, failed);
         self.ask_for_owners(out);
@@ -217,7 +262,7 @@ impl Ownership {
     fn ask_for_owners(&self, out: &mut Vec<Effect>) {
         let Unowned { spans, request, failed, .. } = &self.unowned;
         if !spans.is_empty() {
-            let (run, spans) = (self.charter.plan.run.clone(), spans.iter().map(|(span, _)| span.id).collect());
+            let (run, spans) = (self.charter.plan.run.clone(), spans.iter().map(|(span, ..)| span.id).collect());
             out.push(Effect::Scheduler(ToScheduler::Place { run, request: *request, spans, failed: *failed }));
         }
     }
@@ -234,9 +279,6 @@ impl Ownership {
         match &self.phase {
             Phase::Surveying { unheard, .. } => out.extend(each(unheard, ToNode::Survey { run: run.clone(), floor })),
             Phase::Running => self.ask_for_owners(out),
-            Phase::Draining { .. } => {
-                out.extend(grants.keys().map(|node| Effect::Manager(node.manager(run), ToManager::Drain)))
-            }
             Phase::Revoking { unheard, .. } => {
                 return out.extend(each(unheard, ToNode::Revoke { run: run.clone(), floor }));
             }
@@ -262,36 +304,62 @@ impl Ownership {
     fn advance(&mut self, now: Time, ticked: bool, out: &mut Vec<Effect>) {
         match &self.phase {
             Phase::Surveying { unheard, found } if unheard.is_empty() || self.ticks > SILENT_TICKS => {
+                let is_idle = |node: &NodeId| !unheard.contains(node) && !found.contains_key(node);
+                self.unowned.idle = self.charter.nodes.iter().copied().filter(is_idle).collect();
                 // A silent node may have written since any of the others, so then nothing can be adopted.
                 let found = if unheard.is_empty() { found } else { &BTreeMap::new() };
                 let unowned = super::survey::adopt(&self.charter.spans, found, &mut self.roster);
-                let start = self.charter.checkpoint.clone();
+                let (start, takeover) = (self.charter.checkpoint.clone(), Takeover::from(self.charter.nodes.clone()));
                 self.phase = Phase::Running;
-                self.place(unowned.into_iter().map(|span| (span, start.clone())), None, out);
-            }
-            Phase::Draining { deadline } => {
-                let drained = |grant: &Grant| {
-                    !grant.is_behind() && grant.heartbeat.as_ref().is_some_and(|heartbeat| heartbeat.drained)
-                };
-                if now >= *deadline || self.roster.grants.values().all(drained) {
-                    self.revoke(now, out);
-                }
+                self.place(unowned.into_iter().map(|span| (span, start.clone(), takeover.clone())), None, out);
             }
             Phase::Revoking { unheard, deadline } if unheard.is_empty() || now >= *deadline => {
                 self.phase = Phase::Stopped
             }
             _ => {}
         }
+        if matches!(self.phase, Phase::Running) {
+            self.steer(now, out);
+        }
         self.flush(out);
         self.transfers.observe(ticked, &mut Scene { roster: &mut self.roster, now, out });
         self.failover.take_if(|_| self.unowned.spans.is_empty() && !self.roster.grants.values().any(Grant::is_behind));
 
         let mut report = self.report();
+        let is_closed = now >= self.deadline || !self.roster.grants.values().any(Grant::is_behind);
+        if !self.turn.paused || self.roster.flow == Flow::Paused && is_closed {
+            report.turn = self.turn;
+        }
         self.roster.checkpoint.advance(&report.checkpoint);
         if report != self.reported || ticked && self.ticks.is_multiple_of(REPEAT_TICKS) {
             report.number.1 += 1;
             self.reported = report.clone();
             out.push(Effect::Report(report));
+        }
+    }
+
+    /// Takes the sinks a step towards what the Coordinator and the recovery ladder want of them.
+    fn steer(&mut self, now: Time, out: &mut Vec<Effect>) {
+        let drained = |grant: &Grant| {
+            !grant.is_behind() && (grant.closed || grant.heartbeat.as_ref().is_some_and(|heartbeat| heartbeat.drained))
+        };
+        let flow = match self.roster.flow {
+            _ if !self.stopping && !self.turn.paused && self.recovery.is_resting(now) => Flow::Closed,
+            _ if !self.stopping && !self.turn.paused => Flow::Writing,
+            Flow::Writing if !self.roster.grants.is_empty() => Flow::Draining,
+            Flow::Draining if now < self.deadline && !self.roster.grants.values().all(drained) => Flow::Draining,
+            _ if self.stopping => return self.revoke(now, out),
+            _ => Flow::Paused,
+        };
+        if flow != self.roster.flow {
+            let scene = &mut Scene { roster: &mut self.roster, now, out };
+            self.transfers.abort_if(|_| true, &MoveOutcome::RolledBack(NOT_WRITING.to_owned()), scene);
+            self.deadline = now + if flow == Flow::Draining { DRAIN_LIMIT } else { REVOKE_LIMIT };
+            self.roster.set_flow(flow);
+        }
+        // An error that halts the changefeed is still to be reported.
+        if flow == Flow::Paused && self.recovery.errors().all(|error| error.class() != Class::Halt) {
+            self.recovery.forget();
         }
     }
 
@@ -309,19 +377,15 @@ impl Ownership {
             Phase::Surveying { unheard, .. } => {
                 report.blocked_by = Some(blocked_by(Stage::Node, unheard.first().copied(), None))
             }
-            Phase::Running | Phase::Draining { .. } => {
+            Phase::Running => {
                 let writers =
                     || self.roster.grants.iter().filter_map(|(node, grant)| Some((*node, grant, grant.hold()?)));
-                let faults = writers().flat_map(|(_, grant, _)| {
-                    [
-                        grant.fault.as_ref(),
-                        grant.heartbeat.as_ref().and_then(|heartbeat| heartbeat.source_fault.as_ref()),
-                    ]
-                });
+                let sources = writers().map(|(_, grant, _)| grant.heartbeat.as_ref()?.source_fault.as_ref());
                 let unplaced = (self.unowned.ticks > SILENT_TICKS).then(|| {
                     Error::new(ErrorKind::Unavailable, "the scheduler does not answer", "see the log for its panics")
                 });
-                let faults = faults.chain([self.failover.as_ref(), unplaced.as_ref()]).flatten();
+                let faults =
+                    self.recovery.errors().chain(sources.chain([self.failover.as_ref(), unplaced.as_ref()]).flatten());
                 report.fault = faults.min_by_key(|error| error.class() != Class::Halt).cloned();
 
                 let owned = writers().map(|(node, grant, (held, unconfirmed))| {
@@ -333,7 +397,7 @@ impl Ownership {
                     (held, waiting.map(|(stage, id)| (stage, Some(node), span(id))))
                 });
                 let unowned =
-                    self.unowned.spans.iter().map(|(span, start)| (start, Some((Stage::Node, None, Some(&**span)))));
+                    self.unowned.spans.iter().map(|(span, start, _)| (start, Some((Stage::Node, None, Some(&**span)))));
                 if let Some((held, waiting)) =
                     owned.chain(unowned).min_by_key(|(held, waiting)| (held.position, waiting.is_none()))
                 {

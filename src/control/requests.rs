@@ -6,6 +6,7 @@ use std::sync::Arc;
 use futures_util::future::join_all;
 
 use super::catalog::{ChangefeedRecord, Intent, Record};
+use super::checkpoints::AUDIT_LIMIT;
 use super::coordinator::Hub;
 use crate::actor::within;
 use crate::change::Position;
@@ -53,12 +54,13 @@ impl Hub {
 
     async fn define(self: &Rc<Self>, request: &Request, stored: Option<Arc<ChangefeedRecord>>) -> Result<()> {
         let id = &request.definition.id;
+        stored.iter().try_for_each(|stored| stored.check_history())?;
         // As it is stored it needs no checks, and so it starts even while its source or sink is down.
         if stored.as_ref().is_some_and(|stored| stored.definition == request.definition) {
             return self.ensure_running(id).await;
         }
         let admission = self.unless_closing(self.examine(request, stored.as_deref())).await?;
-        let was_running = self.runs.borrow().contains_key(id);
+        let was_running = self.with_active(id, |_| ()).is_some();
         self.stop(id, Intent::Run).await;
         let admitted = self.admit(request, admission).await;
         self.publish(id);
@@ -66,30 +68,6 @@ impl Hub {
             return admitted.and(self.start(id).await);
         }
         admitted
-    }
-
-    fn is_ending(&self, id: &str) -> bool {
-        self.with_run(id, |run| run.ending.is_some()).unwrap_or(false)
-    }
-
-    async fn ensure_running(self: &Rc<Self>, id: &str) -> Result<()> {
-        self.until(|| !self.is_ending(id)).await;
-        if self.runs.borrow().contains_key(id) { Ok(()) } else { self.start(id).await }
-    }
-
-    pub async fn pause(&self, id: &str) -> Result<()> {
-        let _claim = self.claim(id).await?;
-        self.stop(id, Intent::Paused).await;
-        let record = self.record(id)?;
-        if record.intent == Intent::Run {
-            self.conclude(&record, Intent::Paused).await;
-        }
-        Ok(())
-    }
-
-    pub async fn resume(self: &Rc<Self>, id: &str) -> Result<()> {
-        let _claim = self.claim(id).await?;
-        self.ensure_running(id).await
     }
 
     /// The host has dropped a subscription.
@@ -109,13 +87,25 @@ impl Hub {
         self.stop(id, Intent::Run).await;
         let record = self.record(id)?;
         let state = self.source_state(record.source);
-        let _turn = self.turn(&state).await;
-        self.services().sinks.fences.remove(&self.sink_context(&record.definition, record.incarnation).incarnation);
-        self.ledger().delete(Record::Changefeed(record)).await?;
+        let turn = self.turn(&state).await;
+        self.ledger().delete(Record::Changefeed(record.clone())).await?;
+        self.services().board.faults.remove(id);
         self.publish(id);
-        self.round(&state)
-            .await
-            .map_err(|error| error.about(&format!("changefeed {id} is removed, but its source is not tidied yet")))
+        let tidied = self.round(&state).await;
+        drop(turn);
+        self.tidy_target(&record).await;
+        tidied.map_err(|error| error.about(&format!("changefeed {id} is removed, but its source is not tidied yet")))
+    }
+
+    /// Progress that stays behind in a target harms nothing, since no other changefeed has the same incarnation.
+    async fn tidy_target(&self, record: &ChangefeedRecord) {
+        let (sinks, context) = (&self.services().sinks, self.sink_context(&record.definition, record.incarnation));
+        sinks.fences.remove(&context.incarnation);
+        if record.definition.sink.is_some()
+            && let Err(error) = within(AUDIT_LIMIT, "sink", async { sinks.make(&context)?.remove().await }).await
+        {
+            tracing::warn!(changefeed = context.changefeed, %error, "its progress stays behind in the target");
+        }
     }
 
     /// Waits until all that the source has committed so far is delivered, and that checkpoint is stored.
@@ -126,10 +116,10 @@ impl Hub {
         let goal = record.definition.target.map_or(head, |target| target.min(head));
         let stored = || self.ledger().catalog().checkpoint(&record).position;
 
-        self.until(|| self.with_run(id, |run| run.report.checkpoint.position >= goal).unwrap_or(true)).await;
+        self.until(|| self.with_active(id, |run| run.report.checkpoint.position >= goal).unwrap_or(true)).await;
         // Even if the checkpoint is there already: its audit must come after the goal was set.
         let audited = self.checkpoint(&state).await;
-        let is_sound = || self.with_run(id, |run| run.ending.is_none());
+        let is_sound = || self.with_active(id, |run| run.ending.is_none());
         self.until(|| is_sound().is_none_or(|sound| sound && stored() >= goal)).await;
         match (self.outcome(id), stored()) {
             (Err(error), _) => Err(error),
@@ -145,15 +135,12 @@ impl Hub {
     /// Waits until the changefeed is not running, nor being restarted.
     pub async fn ended(&self, id: &str) -> Result<()> {
         self.record(id)?;
-        self.until(|| !self.runs.borrow().contains_key(id) && !self.is_claimed(id)).await;
+        self.until(|| self.with_active(id, |_| ()).is_none() && !self.is_claimed(id)).await;
         self.outcome(id)
     }
 
     fn outcome(&self, id: &str) -> Result<()> {
-        match self.record(id).map(|record| record.intent.clone()) {
-            Ok(Intent::Failed(error)) => Err(error),
-            _ => Ok(()),
-        }
+        self.record(id).ok().and_then(|record| record.intent.error().cloned()).map_or(Ok(()), Err)
     }
 
     /// Stops all changefeeds and stores their checkpoints. A runtime that is not durable also tidies its sources.
@@ -177,6 +164,10 @@ impl Hub {
             })
         };
         let closed = join_all(sources.into_iter().map(close)).await;
+        if !self.services().durable {
+            let records: Vec<_> = self.ledger().catalog().changefeeds.values().cloned().collect();
+            join_all(records.iter().map(|record| self.tidy_target(record))).await;
+        }
         self.ledger().settle().await;
         closed.into_iter().collect()
     }

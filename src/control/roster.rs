@@ -3,18 +3,13 @@
 //! A heartbeat speaks only for the assignment under which it was computed. So a span that was activated since then
 //! holds the checkpoint at its own start, however far that node has come with its other spans.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::sync::Arc;
-use std::time::Duration;
 
-use crate::actor::{Backoff, Time};
 use crate::change::{Epoch, Span, SpanId, Watermark};
-use crate::error::{Class, Error};
-use crate::protocol::{Assignment, Duty, Heartbeat, Mode, NodeId, Plan, Stage, Transit};
-
-/// A rebuilt sink that has nothing to write counts as mended after this long.
-const PROBATION: Duration = Duration::from_secs(2);
+use crate::protocol::{Assignment, Duty, Flow, Heartbeat, Mode, NodeId, Plan, Transit};
+use crate::sink::Takeover;
 
 #[derive(Default)]
 pub(super) struct Grant {
@@ -31,11 +26,10 @@ pub(super) struct Grant {
     pub silent_ticks: u32,
     /// For how many ticks it has not confirmed its assignment.
     pub behind_ticks: u32,
-    /// The sink's last fault, until the node has made progress since.
-    pub fault: Option<Error>,
-    built: Time,
-    pub rebuild_at: Option<Time>,
-    backoff: Backoff,
+    /// Its sink is closed, whatever the others do, until it is rebuilt.
+    pub closed: bool,
+    /// Some of its duties name rivals.
+    fencing: bool,
 }
 
 impl Grant {
@@ -75,6 +69,7 @@ impl Grant {
             .map(|heartbeat| heartbeat.version);
         let is_confirmed = |duty: &&Duty| version.is_some_and(|version| duty.counts_in(version));
         let writing = || self.duties.values().filter(|duty| duty.mode != Mode::Standby);
+        self.fencing = writing().any(|duty| !duty.takeover.rivals().is_empty());
         self.confirmed = writing().any(|duty| is_confirmed(&duty));
         self.unconfirmed = writing()
             .filter(|duty| !is_confirmed(duty))
@@ -83,8 +78,25 @@ impl Grant {
             .cloned();
     }
 
+    /// A span that is open has had its rivals fenced, and a later sink must not fence them again.
+    fn forget_rivals(&mut self) {
+        let Some(heartbeat) = self.heartbeat.as_ref().filter(|it| self.fencing && it.version == self.version) else {
+            return;
+        };
+        let opening: BTreeSet<_> = heartbeat
+            .transit
+            .iter()
+            .filter(|(_, transit)| *transit == Transit::Opening)
+            .map(|(span, _)| *span)
+            .collect();
+        let open =
+            self.duties.values_mut().filter(|duty| duty.mode == Mode::Active && !opening.contains(&duty.span.id));
+        open.for_each(|duty| duty.takeover = Takeover::from([]));
+        self.fencing = !opening.is_empty();
+    }
+
     /// The starts are brought up to date, in case the node has lost all that it had.
-    pub fn assignment(&self, plan: &Arc<Plan>, checkpoint: &Watermark) -> Assignment {
+    pub fn assignment(&self, plan: &Arc<Plan>, checkpoint: &Watermark, flow: Flow) -> Assignment {
         let renew = |duty: &Duty| {
             let mut start = self.progress(duty);
             start.advance(checkpoint);
@@ -94,6 +106,7 @@ impl Grant {
             plan: plan.clone(),
             version: self.version,
             sink: self.sink,
+            flow: if self.closed { flow.max(Flow::Closed) } else { flow },
             duties: self.duties.values().map(renew).collect(),
         }
     }
@@ -110,6 +123,7 @@ pub(super) struct Roster {
     /// The changefeed's. Every span has been delivered up to here.
     pub checkpoint: Watermark,
     pub delivered: u64,
+    pub flow: Flow,
     /// The last one used, and the end of those that were reserved.
     epoch: Epoch,
     end: u64,
@@ -122,6 +136,7 @@ impl Roster {
             grants: BTreeMap::new(),
             checkpoint,
             delivered: 0,
+            flow: Flow::Writing,
             epoch: Epoch(epochs.start),
             end: epochs.end,
             last_span: spans as u64,
@@ -173,16 +188,17 @@ impl Roster {
     }
 
     /// Has the node keep a span from `start`, whatever it had of it before.
-    pub fn give(&mut self, node: NodeId, span: Arc<Span>, mode: Mode, start: Watermark) {
-        let epoch = self.next_epoch();
-        self.edit(node).insert(span.id, Duty { span, mode, tenure: epoch, epoch, start, delivered: Vec::new() });
+    pub fn give(&mut self, node: NodeId, span: Arc<Span>, mode: Mode, start: Watermark) -> &mut Duty {
+        let (epoch, id, takeover) = (self.next_epoch(), span.id, Takeover::from([]));
+        let duty = Duty { span, mode, tenure: epoch, epoch, start, delivered: Vec::new(), takeover, lender: None };
+        self.edit(node).entry(id).insert_entry(duty).into_mut()
     }
 
     /// Has the node write a span that it keeps, from `start` and under a new epoch.
-    pub fn activate(&mut self, node: NodeId, span: SpanId, start: &Watermark) -> Option<&mut Duty> {
+    pub fn activate(&mut self, node: NodeId, span: SpanId, start: &Watermark, takeover: Takeover) -> Option<&mut Duty> {
         let (epoch, checkpoint) = (self.next_epoch(), self.checkpoint.clone());
         let duty = self.edit(node).get_mut(&span)?;
-        (duty.mode, duty.epoch) = (Mode::Active, epoch);
+        (duty.mode, duty.epoch, duty.takeover, duty.lender) = (Mode::Active, epoch, takeover, None);
         duty.start.advance(start);
         duty.start.advance(&checkpoint);
         Some(duty)
@@ -193,23 +209,41 @@ impl Roster {
     }
 
     /// Takes over a duty that an earlier Maintainer gave. One that was stopping goes on: nobody has replaced it.
-    pub fn adopt(&mut self, node: NodeId, sink: Epoch, mut duty: Duty) {
+    pub fn adopt(&mut self, node: NodeId, from: &Assignment, mut duty: Duty) {
+        let (sink, closed) = (from.sink, from.flow != Flow::Writing);
         self.last_span = self.last_span.max(duty.span.id.0);
         duty.mode = Mode::Active;
         duty.start.advance(&self.checkpoint);
-        let grant = self.grants.entry(node).or_insert_with(|| Grant { sink, dirty: true, ..Grant::default() });
+        let grant = self.grants.entry(node).or_insert_with(|| Grant { sink, closed, dirty: true, ..Grant::default() });
         grant.duties.insert(duty.span.id, duty);
     }
 
+    /// Changes what all sinks are to do.
+    pub fn set_flow(&mut self, flow: Flow) {
+        if std::mem::replace(&mut self.flow, flow) == flow {
+            return;
+        }
+        self.grants.values_mut().for_each(|grant| grant.dirty = true);
+        if flow == Flow::Writing {
+            self.grants.keys().copied().collect::<Vec<_>>().into_iter().for_each(|node| self.rebuild(node));
+        }
+    }
+
+    /// Has the node give its sink up. False if it has none.
+    pub fn close(&mut self, node: NodeId) -> bool {
+        let grant = self.grants.get_mut(&node).filter(|grant| !grant.closed);
+        grant.map(|grant| (grant.closed, grant.dirty) = (true, true)).is_some()
+    }
+
     /// Has the node build a new sink, and open its spans on that under new epochs.
-    pub fn rebuild(&mut self, node: NodeId, now: Time) {
+    pub fn rebuild(&mut self, node: NodeId) {
         let epoch = self.next_epoch();
         let Some(grant) = self.grants.get_mut(&node) else { return };
         let mut duties = std::mem::take(&mut grant.duties);
         for duty in duties.values_mut().filter(|duty| duty.mode == Mode::Active) {
             (duty.start, duty.epoch) = (grant.progress(duty), epoch);
         }
-        (grant.duties, grant.sink, grant.dirty, grant.built, grant.rebuild_at) = (duties, epoch, true, now, None);
+        (grant.duties, grant.sink, grant.dirty, grant.closed) = (duties, epoch, true, false);
     }
 
     /// The assignments that have changed. A node that is left with nothing is told so, and forgotten.
@@ -221,7 +255,7 @@ impl Roster {
             let Some(grant) = self.grants.get_mut(&node) else { continue };
             (grant.version, grant.dirty, grant.behind_ticks) = (version, false, 0);
             grant.recount();
-            assignments.push((node, grant.assignment(plan, &self.checkpoint)));
+            assignments.push((node, grant.assignment(plan, &self.checkpoint, self.flow)));
             if grant.duties.is_empty() {
                 self.grants.remove(&node);
             }
@@ -229,16 +263,17 @@ impl Roster {
         assignments
     }
 
-    pub fn hear(&mut self, node: NodeId, mut heartbeat: Heartbeat, now: Time, random: &mut fastrand::Rng) {
+    /// Unless the heartbeat is out of date, says whether the node has delivered anything since its last.
+    pub fn hear(&mut self, node: NodeId, mut heartbeat: Heartbeat) -> Option<bool> {
         let Some(grant) = self.grants.get_mut(&node) else {
             // It was given up for lost, or has missed the end of its assignment.
             self.edit(node);
-            return;
+            return None;
         };
         let last = grant.heartbeat.as_ref();
         // One from before the present sink may be from a node that has been cut off since.
         if heartbeat.version < grant.sink || last.is_some_and(|last| heartbeat.version < last.version) {
-            return;
+            return None;
         }
         let same_version = last.filter(|last| last.version == heartbeat.version);
         if let Some((checkpoint, known)) =
@@ -248,22 +283,13 @@ impl Roster {
         }
         let gained = heartbeat.delivered.saturating_sub(last.map_or(0, |last| last.delivered));
         heartbeat.delivered = heartbeat.delivered.max(last.map_or(0, |last| last.delivered));
-        let waits_for_sink = matches!(heartbeat.waiting, Some((Stage::Sink, _)));
-        if let Some(error) = &heartbeat.sink_fault {
-            if error.class() != Class::Halt && grant.rebuild_at.is_none() {
-                tracing::warn!(%node, %error, "the sink failed; rebuilding it");
-                grant.rebuild_at = Some(now + grant.backoff.next(random));
-            }
-            grant.fault = Some(error.clone());
-        } else if grant.rebuild_at.is_none() && (gained > 0 || !waits_for_sink && now >= grant.built + PROBATION) {
-            grant.fault = None;
-            grant.backoff.reset();
-        }
         let recount = same_version.is_none();
         self.delivered += gained;
         (grant.heartbeat, grant.silent_ticks) = (Some(heartbeat), 0);
         if recount {
             grant.recount();
         }
+        grant.forget_rivals();
+        Some(gained > 0)
     }
 }

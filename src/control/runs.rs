@@ -6,25 +6,30 @@ use std::time::Duration;
 
 use actix::Arbiter;
 
+use super::Response;
 use super::catalog::{ChangefeedRecord, Intent, Record};
 use super::coordinator::Hub;
 use super::maintainer::Maintainer;
+use super::recovery::DEFAULT_RETRY_LIMIT;
 use super::sources::SourceState;
-use crate::actor::{Backoff, Child};
+use crate::actor::{Backoff, Child, Time};
 use crate::change::{Span, SpanId};
 use crate::config::{Definition, Ordering};
 use crate::error::{Class, Error, Result};
-use crate::protocol::{Charter, Plan, Report, RunId, TICK, ToMaintainer};
+use crate::protocol::{Charter, Plan, Report, RunId, TICK, ToMaintainer, Turn};
 use crate::sink::{SinkContext, stream};
 
 /// How long a Maintainer may take to stop. It allows for the Maintainer's own limits.
-const STOP_LIMIT: Duration = Duration::from_secs(10);
+pub(super) const STOP_LIMIT: Duration = Duration::from_secs(10);
 
 pub(super) struct Run {
     pub record: Arc<ChangefeedRecord>,
     pub report: Report,
     /// Set once the run is to end: what the changefeed becomes. `Run` leaves it for a later start.
     pub ending: Option<Intent>,
+    pub turn: Turn,
+    /// While the changefeed is paused: when the run is to end.
+    pub parked: Option<Time>,
     pub plan: Arc<Plan>,
     spans: Arc<[Arc<Span>]>,
     maintainer: Child<Maintainer>,
@@ -35,15 +40,14 @@ pub(super) struct Run {
 
 impl Run {
     pub fn fault(&self) -> Option<Error> {
-        match &self.ending {
-            Some(Intent::Failed(error)) => Some(error.clone()),
-            _ => self.report.fault.clone(),
-        }
+        self.ending.as_ref().and_then(Intent::error).or(self.report.fault.as_ref()).cloned()
     }
 
-    /// The first failure outranks every other ending.
+    /// The first failure outranks every other ending. A paused changefeed stays paused, however its run ends.
     pub fn end(&mut self, ending: Intent) {
-        if !matches!((&self.ending, &ending), (Some(Intent::Failed(_)), _) | (Some(_), Intent::Run)) {
+        if self.parked.is_some() {
+            self.ending = Some(Intent::Paused);
+        } else if self.ending.as_ref().is_none_or(|first| first.error().is_none() && ending != Intent::Run) {
             self.ending = Some(ending);
         }
     }
@@ -63,18 +67,26 @@ impl Hub {
         }
     }
 
-    /// Starts a stored changefeed that is not running, from its checkpoint.
-    pub(super) async fn start(self: &Rc<Self>, id: &str) -> Result<()> {
+    /// Checks that a stored changefeed can run, and stores that it should.
+    pub(super) async fn revive(&self, id: &str) -> Result<Arc<ChangefeedRecord>> {
         let mut record = self.record(id)?;
-        let tables = record.tables.iter().map(|table| table.name.clone()).collect();
-        let sink = SinkContext { tables, ..self.sink_context(&record.definition, record.incarnation) };
-        let default_ordering = self.services().sinks.make(&sink)?.ordering();
-        let source = self.source_state(record.source);
+        record.check_history()?;
+        self.services().sinks.make(&self.sink_context(&record.definition, record.incarnation))?;
         self.check_captures(&record)?;
         if record.intent != Intent::Run {
             record = Arc::new(ChangefeedRecord { intent: Intent::Run, ..(*record).clone() });
             self.ledger().put(Record::Changefeed(record.clone())).await?;
         }
+        Ok(record)
+    }
+
+    /// Starts a stored changefeed that has no run, from its checkpoint.
+    pub(super) async fn start(self: &Rc<Self>, id: &str) -> Result<()> {
+        let record = self.revive(id).await?;
+        let tables = record.tables.iter().map(|table| table.name.clone()).collect();
+        let sink = SinkContext { tables, ..self.sink_context(&record.definition, record.incarnation) };
+        let default_ordering = self.services().sinks.make(&sink)?.ordering();
+        let source = self.source_state(record.source);
         let run = RunId { changefeed: id.into(), number: self.ledger().next_number().await? };
         self.ensure_reader(&source)?;
 
@@ -95,6 +107,7 @@ impl Hub {
             target,
             may_split,
             scheduling,
+            retry_limit: record.definition.retry_limit.unwrap_or(DEFAULT_RETRY_LIMIT),
         });
         let board = self.services().board.clone();
         board.spans.remove(id);
@@ -103,7 +116,8 @@ impl Hub {
         let maintainer = Child::spawn(&self.env, &Arbiter::current(), run.maintainer(), move |env| {
             Maintainer::new(env, run.clone(), board.clone())
         });
-        let run = Run { record, report, ending: None, plan, spans, maintainer, life: 0, epochs: None };
+        let (ending, turn, parked) = Default::default();
+        let run = Run { record, report, ending, turn, parked, plan, spans, maintainer, life: 0, epochs: None };
         self.runs.borrow_mut().insert(id.to_owned(), run);
         self.authority.active.lock().insert(id.to_owned());
         self.spawn(self.clone().attend(id.to_owned(), source));
@@ -125,6 +139,15 @@ impl Hub {
 
     pub(super) fn with_run<T>(&self, id: &str, work: impl FnOnce(&mut Run) -> T) -> Option<T> {
         self.runs.borrow_mut().get_mut(id).map(work)
+    }
+
+    /// The same, unless the run is parked.
+    pub(super) fn with_active<T>(&self, id: &str, work: impl FnOnce(&mut Run) -> T) -> Option<T> {
+        self.with_run(id, |run| run.parked.is_none().then(|| work(run)))?
+    }
+
+    pub(super) fn is_ending(&self, id: &str) -> bool {
+        self.with_run(id, |run| run.ending.is_some()).unwrap_or(false)
     }
 
     fn with_current<T>(&self, id: &RunId, work: impl FnOnce(&mut Run) -> T) -> Option<T> {
@@ -165,6 +188,7 @@ impl Hub {
                 spans: run.spans.clone(),
                 nodes: self.authority.members.lock().ids(),
                 checkpoint: run.report.checkpoint.clone(),
+                turn: run.turn,
                 epochs: first..first + (1 << 32),
             })
         });
@@ -220,10 +244,8 @@ impl Hub {
     /// Stores what a changefeed has become, and tells its subscriber.
     pub(super) async fn conclude(&self, record: &ChangefeedRecord, intent: Intent) {
         let id = &record.definition.id;
-        let failure = match &intent {
-            Intent::Failed(error) => Some(error.clone()),
-            Intent::Run | Intent::Paused | Intent::Finished => None,
-        };
+        let failure = intent.error().cloned();
+        failure.iter().for_each(|error| self.services().board.record(id, None, error.clone(), Response::Halt));
         // A paused subscription goes on after a resume.
         if intent != Intent::Paused {
             self.services().sinks.streams.get(id).inspect(|stream| stream.end(failure.clone()));

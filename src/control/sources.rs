@@ -1,6 +1,7 @@
 //! The Coordinator's hold on each source: its connection, its Reader, and the turn that orders all changes to it.
 
 use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -25,6 +26,8 @@ pub(super) struct SourceState {
     /// How many rounds of checkpointing have begun, and how the last one failed.
     pub rounds: Cell<u64>,
     pub fault: RefCell<Option<Error>>,
+    /// The bytes of its log that each changefeed holds, by incarnation.
+    pub retained: RefCell<BTreeMap<u64, u64>>,
 }
 
 impl SourceState {
@@ -50,8 +53,8 @@ impl Hub {
     pub(super) fn source_state(self: &Rc<Self>, id: SourceId) -> Rc<SourceState> {
         let mut sources = self.sources.borrow_mut();
         let state = sources.entry(id).or_insert_with(|| {
-            let (turn, handle, reader, rounds, fault) = Default::default();
-            let state = Rc::new(SourceState { id, turn, handle, reader, rounds, fault });
+            let (turn, handle, reader, rounds, fault, retained) = Default::default();
+            let state = Rc::new(SourceState { id, turn, handle, reader, rounds, fault, retained });
             self.spawn(self.clone().keep(state.clone()));
             state
         });

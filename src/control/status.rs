@@ -1,8 +1,10 @@
 //! A changefeed as the host sees it.
 
+use std::time::SystemTime;
+
 use serde::Serialize;
 
-use crate::change::Position;
+use crate::change::{NodeId, Position};
 use crate::error::Error;
 use crate::protocol::BlockedBy;
 
@@ -17,7 +19,7 @@ pub enum State {
     Warning,
     /// Paused, or waiting for its subscriber. The source keeps its history.
     Stopped,
-    /// Halted by an error that retrying cannot mend. The source keeps its history.
+    /// Halted by an error that retrying cannot mend. The source keeps its history, up to `source.max-retained-bytes`.
     Failed,
     /// At its target position.
     Finished,
@@ -39,8 +41,43 @@ pub struct Status {
     pub checkpoint: Position,
     /// The changes that the sink has acknowledged since the changefeed was last started. Replays count again.
     pub changes_delivered: u64,
+    /// The bytes of the source's log that it keeps from being deleted, if the source can tell.
+    pub retained_bytes: Option<u64>,
     /// Why it has failed, or what it is retrying.
     pub error: Option<Error>,
     /// What holds the checkpoint back; none if it has all that the source has sent.
     pub blocked_by: Option<BlockedBy>,
+}
+
+/// A fault of a changefeed, and what was done about it.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Fault {
+    /// When it was last responded to.
+    pub time: SystemTime,
+    /// The node, if it was one in particular.
+    pub node: Option<NodeId>,
+    /// The last error.
+    pub error: Error,
+    /// What was done.
+    pub response: Response,
+    /// How many times in a row.
+    pub count: u64,
+}
+
+/// The rungs of the recovery ladder, from the smallest scope to the largest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Response {
+    /// The same sink or source is tried again.
+    Retry,
+    /// One node's sink is made anew.
+    Rebuild,
+    /// One node's spans go to others.
+    Relocate,
+    /// All sinks are closed, and made anew after a backoff.
+    Restart,
+    /// The changefeed fails.
+    Halt,
 }

@@ -31,7 +31,7 @@ pub(super) fn adopt(spans: &[Arc<Span>], found: &BTreeMap<NodeId, Assignment>, r
         let hashes: u64 =
             winners.iter().map(|(.., duty)| u64::from(duty.span.hashes.end() - duty.span.hashes.start()) + 1).sum();
         if hashes == 1 << 32 {
-            winners.into_iter().for_each(|(node, assignment, duty)| roster.adopt(node, assignment.sink, duty.clone()));
+            winners.into_iter().for_each(|(node, assignment, duty)| roster.adopt(node, assignment, duty.clone()));
         } else {
             unowned.push(span.clone());
         }

@@ -19,8 +19,9 @@ use crate::actor::Time;
 use crate::change::{Epoch, Position, Span, Watermark};
 use crate::protocol::{
     Action, Attempt, Command, Heartbeat, Mode, MoveKind, MoveOutcome, MoveRequest, MoveStatus, MoveStep, NodeId, Order,
-    Plan, Transit, View,
+    Plan, Stop, Transit, View,
 };
+use crate::sink::Takeover;
 
 pub(crate) const MAX_PARTS: usize = 64;
 pub(super) const TABLES_SHOWN: usize = 5;
@@ -37,7 +38,7 @@ pub(super) struct Transfer {
     warmth: Position,
     goals: [Position; 2],
     /// Where each origin stopped.
-    stops: Vec<Watermark>,
+    stops: Vec<Stop>,
     began: Time,
     paused_since: Option<Time>,
     paused: Duration,
@@ -162,8 +163,12 @@ impl Transfer {
                     warmth = Some(warmth.map_or(resolved, |warmth| warmth.min(resolved)));
                     connected && (live || resolved > self.start && resolved >= self.goals[0])
                 }
-                (MoveStep::HandOver, Some(Transit::Stopped(at))) => {
-                    stops.push(at.clone());
+                (MoveStep::Prepare, Some(&Transit::Filling(resolved))) => {
+                    warmth = Some(warmth.map_or(resolved, |warmth| warmth.min(resolved)));
+                    false
+                }
+                (MoveStep::HandOver, Some(Transit::Stopped(stop))) => {
+                    stops.push(stop.clone());
                     true
                 }
                 (MoveStep::Activate, _) => connected && transit != Some(&Transit::Opening),
@@ -240,22 +245,33 @@ impl Transfer {
         let start = self.origin_progress(roster);
         (self.view.to, self.start, self.warmth, self.goals) =
             (nodes, start.position, start.position, [start.position; 2]);
-        self.destinations().for_each(|(span, node)| roster.give(node, span.clone(), Mode::Standby, start.clone()));
+        // A merge would need each part's changes sorted back into one order, so it goes to the Reader.
+        let lender = if let [(span, node)] = &self.origins[..] { Some((*node, span.id)) } else { None };
+        for (span, node) in self.destinations() {
+            roster.give(node, span.clone(), Mode::Standby, start.clone()).lender = lender;
+        }
         Some(MoveStep::Prepare)
     }
 
     /// The destinations start from the lowest stop, and skip what the other origins delivered beyond it.
     fn activate(&mut self, roster: &mut Roster) -> Option<MoveStep> {
-        let start = self.stops.iter().min_by_key(|stop| stop.position)?;
-        let beyond = self.origins.iter().zip(&self.stops).filter(|(_, stop)| stop.position > start.position);
-        let delivered: Vec<_> = beyond.flat_map(|((span, _), stop)| span.held(stop.end())).collect();
+        let start = self.stops.iter().map(|stop| &stop.at).min_by_key(|at| at.position)?;
+        let beyond = self.origins.iter().zip(&self.stops).filter(|(_, stop)| stop.at.position > start.position);
+        let delivered = beyond.flat_map(|((span, _), stop)| span.held(stop.at.end()));
+        let delivered: Vec<_> = delivered.chain(self.stops.iter().flat_map(|stop| stop.held.clone())).collect();
+        let is_clean = self.stops.iter().all(|stop| stop.takeover == Takeover::Clean);
+        let takeover = if is_clean { Takeover::Clean } else { Takeover::from(self.rivals()) };
         self.origins.iter().for_each(|(span, node)| roster.set_mode(*node, span.id, Mode::Standby));
         for (span, node) in self.destinations() {
-            if let Some(duty) = roster.activate(node, span.id, start) {
+            if let Some(duty) = roster.activate(node, span.id, start, takeover.clone()) {
                 duty.delivered.clone_from(&delivered);
             }
         }
         Some(MoveStep::Activate)
+    }
+
+    fn rivals(&self) -> impl Iterator<Item = NodeId> {
+        self.stops.iter().flat_map(|stop| stop.takeover.rivals()).copied()
     }
 
     fn undo(&mut self, reason: String, roster: &mut Roster, now: Time) {
@@ -267,7 +283,10 @@ impl Transfer {
         for (index, (span, node)) in self.origins.iter().enumerate() {
             match (step, self.stops.get(index)) {
                 // The destination may have written, so it must be fenced.
-                (MoveStep::Activate, Some(stop)) => drop(roster.activate(*node, span.id, stop)),
+                (MoveStep::Activate, Some(stop)) => {
+                    let rivals = self.rivals().chain(self.view.to.iter().copied());
+                    roster.activate(*node, span.id, &stop.at, Takeover::from(rivals));
+                }
                 // Nobody else has been let in, so a transaction that is under way need not start over.
                 (MoveStep::HandOver, _) => roster.set_mode(*node, span.id, Mode::Active),
                 _ => {}
@@ -321,7 +340,7 @@ impl Transfer {
 
 /// Why a destination will not get ready.
 fn trouble(node: NodeId, heartbeat: &Heartbeat, transit: Option<&Transit>) -> Option<String> {
-    match (&heartbeat.sink_fault, transit) {
+    match (heartbeat.sink_fault.as_ref().or(heartbeat.retrying.as_ref()), transit) {
         (Some(error), _) => Some(format!("the sink fails on {node}: {}", error.cause())),
         (None, Some(Transit::Starved(error))) => Some(format!("{node} cannot read the source: {}", error.cause())),
         (None, _) => None,

@@ -1,6 +1,6 @@
 //! A Maintainer's moves in flight: it starts them, keeps their Moves informed, and ends one whose Move has gone quiet.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
@@ -16,7 +16,7 @@ use crate::protocol::{
 
 /// How long after a step's deadline the Maintainer acts by itself.
 const GRACE: Duration = Duration::from_millis(500);
-/// The most moves at once that drain a node of one changefeed.
+/// The most moves at once that take one changefeed off a node.
 const DRAIN_MOVES: usize = 32;
 
 pub(super) struct Transfers {
@@ -24,6 +24,10 @@ pub(super) struct Transfers {
     /// The calendar time of the clock's zero.
     origin: SystemTime,
     all: BTreeMap<MoveId, Transfer>,
+    /// The nodes from which a relocation has come to nothing.
+    stranded: BTreeSet<NodeId>,
+    /// After a required merge has come to nothing, the next waits until then.
+    next_merge: Time,
 }
 
 /// What every step here needs.
@@ -35,7 +39,7 @@ pub(super) struct Scene<'a> {
 
 impl Transfers {
     pub fn new(plan: Arc<Plan>, origin: SystemTime) -> Self {
-        Self { plan, origin, all: BTreeMap::new() }
+        Self { plan, origin, all: BTreeMap::new(), stranded: BTreeSet::new(), next_merge: Time::ZERO }
     }
 
     fn moving(&self, span: &Span) -> Option<&Transfer> {
@@ -62,20 +66,42 @@ impl Transfers {
         self.all.insert(id, transfer);
     }
 
-    pub fn evacuate(&mut self, node: NodeId, mut fresh: impl FnMut() -> u64, scene: &mut Scene<'_>) {
-        let draining = self.all.values().filter(|transfer| transfer.request.purpose == Purpose::Drain).count();
+    pub fn is_relocating(&self, node: NodeId) -> bool {
+        let leaves = |transfer: &Transfer| transfer.origins.iter().any(|(_, origin)| *origin == node);
+        self.all.values().any(|transfer| transfer.request.purpose == Purpose::Recover && leaves(transfer))
+    }
+
+    pub fn take_failed_relocation(&mut self, node: NodeId) -> bool {
+        self.stranded.remove(&node)
+    }
+
+    /// The origin, if this move is a relocation that waits for it to stop.
+    pub fn awaited_origin(&self, id: MoveId) -> Option<NodeId> {
+        let transfer = self.all.get(&id).filter(|transfer| transfer.request.purpose == Purpose::Recover)?;
+        transfer.origins.first().filter(|_| transfer.view.step == MoveStep::HandOver).map(|(_, node)| *node)
+    }
+
+    pub fn evacuate(
+        &mut self,
+        node: NodeId,
+        purpose: Purpose,
+        reason: &str,
+        mut fresh: impl FnMut() -> u64,
+        scene: &mut Scene<'_>,
+    ) {
+        let draining = self.all.values().filter(|transfer| transfer.request.purpose == purpose).count();
         let idle = scene.roster.owned().filter(|(owner, duty)| *owner == node && self.moving(&duty.span).is_none());
         let spans: Vec<SpanId> =
             idle.map(|(_, duty)| duty.span.id).take(DRAIN_MOVES.saturating_sub(draining)).collect();
         for span in spans {
-            let (id, action, reason) = (MoveId(fresh()), Action::Relocate { span }, format!("{node} is draining"));
-            self.start(MoveRequest { id, action, purpose: Purpose::Drain, to: Vec::new(), reason }, None, scene);
+            let (id, action, reason) = (MoveId(fresh()), Action::Relocate { span }, reason.to_owned());
+            self.start(MoveRequest { id, action, purpose, to: Vec::new(), reason }, None, scene);
         }
     }
 
     /// Merges each split table of which a part on `node` is blocked. Other moves of that table give way.
     pub fn unblock(&mut self, node: NodeId, mut fresh: impl FnMut() -> u64, scene: &mut Scene<'_>) {
-        let Some(grant) = scene.roster.grants.get(&node) else { return };
+        let Some(grant) = scene.roster.grants.get(&node).filter(|_| scene.now >= self.next_merge) else { return };
         let blocked = grant.heartbeat.iter().flat_map(|heartbeat| {
             heartbeat.transit.iter().filter_map(|(span, transit)| match (transit, grant.duties.get(span)) {
                 (Transit::Blocked(reason), Some(duty)) if duty.counts_in(heartbeat.version) => {
@@ -159,7 +185,13 @@ impl Transfers {
         ]);
     }
 
-    fn end(&self, transfer: &Transfer, outcome: MoveOutcome, scene: &mut Scene<'_>) {
+    fn end(&mut self, transfer: &Transfer, outcome: MoveOutcome, scene: &mut Scene<'_>) {
+        match transfer.request.purpose {
+            _ if outcome == MoveOutcome::Done => {}
+            Purpose::Recover => self.stranded.extend(transfer.origins.iter().map(|(_, node)| *node)),
+            Purpose::Required => self.next_merge = scene.now + GRACE,
+            Purpose::Manual | Purpose::Balance | Purpose::Drain => {}
+        }
         scene.out.push(Effect::Scheduler(ToScheduler::Moved {
             id: transfer.request.id,
             done: outcome == MoveOutcome::Done,

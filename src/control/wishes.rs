@@ -28,7 +28,7 @@ impl Hub {
     pub async fn start_moves(&self, id: &str, subject: Subject, wish: Wish) -> Result<Vec<MoveId>> {
         let (record, board) = (self.record(id)?, &self.services().board);
         let running = || {
-            let run = self.with_run(id, |run| run.ending.is_none().then(|| run.plan.clone())).flatten();
+            let run = self.with_active(id, |run| run.ending.is_none().then(|| run.plan.clone())).flatten();
             run.ok_or_else(|| Error::config(format!("changefeed {id} is not running"), "resume it first"))
         };
         let table = match &subject {

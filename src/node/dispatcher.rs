@@ -1,7 +1,8 @@
 //! The Dispatcher: one span's writer. It opens the span on the sink, hands it the store's blocks in order, and
 //! passes on the acknowledged prefix. While idle it has no timer and gets no message.
 //!
-//! After a restart it opens the span again, and the store replays from the last whole transaction.
+//! After a restart, and with backoff after an error that is worth retrying, it opens the span again, and the store
+//! replays from the last whole transaction.
 
 use std::collections::VecDeque;
 use std::future::poll_fn;
@@ -9,9 +10,11 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::Mutex;
+
 use crate::actor::{AckedPrefix, Address, Backoff, Cx, Fence, Outcome, Permit, Role, Task, contain, within};
 use crate::change::{Block, Op, Version};
-use crate::error::{Error, ErrorKind};
+use crate::error::{Class, Error, ErrorKind};
 use crate::protocol::{CALL_LIMIT, Replay, Round, ToDispatcher, ToManager, ToStore};
 use crate::sink::{Batch, Fences, Lease, Sink};
 
@@ -29,13 +32,23 @@ pub(super) struct Post {
 
 pub(super) struct Dispatcher {
     post: Arc<Post>,
+    /// Shared with its later lives, which must not take the span for one that nobody has written since the takeover.
+    next_lease: Arc<Mutex<Arc<Lease>>>,
     lease: Arc<Lease>,
     fence: Arc<Fence>,
     round: Option<Delivery>,
     /// The call into the sink, or the pause before a replay.
     busy: Option<Task>,
-    /// Slows the replays to a sink that keeps dropping its batches.
+    /// Slows the replays to a sink that keeps failing, or dropping its batches.
     backoff: Option<Backoff>,
+    /// The call that the manager was last told had failed.
+    failing: Option<Call>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Call {
+    Open,
+    Write,
 }
 
 /// The state of one round. Dropping it closes the round.
@@ -80,8 +93,33 @@ impl Delivery {
 }
 
 impl Dispatcher {
-    pub fn new(post: Arc<Post>, lease: Arc<Lease>) -> Self {
-        Self { post, lease, fence: Arc::default(), round: None, busy: None, backoff: None }
+    pub fn new(post: Arc<Post>, next_lease: Arc<Mutex<Arc<Lease>>>) -> Self {
+        let (lease, fence) = (next_lease.lock().clone(), Arc::default());
+        Self { post, next_lease, lease, fence, round: None, busy: None, backoff: None, failing: None }
+    }
+
+    fn open(&mut self, cx: &mut Cx<'_, Self>) {
+        self.lease = self.next_lease.lock().clone();
+        let (post, lease) = (self.post.clone(), self.lease.clone());
+        let open = within(CALL_LIMIT, "sink", async move {
+            let fence = post.fences.raise(&lease.span, lease.epoch).ok_or_else(fenced)?;
+            Ok((fence, post.sink.open(&lease).await?))
+        });
+        self.busy = Some(cx.spawn(open, |this, opened, cx| match opened {
+            Ok((fence, held)) => {
+                (this.busy, this.fence) = (None, fence);
+                *this.next_lease.lock() = Arc::new(Lease::new(this.lease.span.clone(), this.lease.epoch));
+                if this.failing.take_if(|call| *call == Call::Open).is_some() {
+                    this.tell(None, cx);
+                }
+                this.open_round(Replay::Transactions { held }, cx);
+            }
+            Err(error) => this.fault(Call::Open, error, cx),
+        }));
+    }
+
+    fn tell(&self, error: Option<Error>, cx: &Cx<'_, Self>) {
+        cx.send(&self.post.manager, ToManager::Fault { span: self.lease.span.id, epoch: self.lease.epoch, error });
     }
 
     fn open_round(&mut self, replay: Replay, cx: &Cx<'_, Self>) {
@@ -106,7 +144,7 @@ impl Dispatcher {
         if delivery.ended {
             self.round = None;
             let pause = self.backoff.as_mut().map_or(Duration::ZERO, |backoff| backoff.next(&mut cx.env().random()));
-            self.backoff.get_or_insert_default();
+            self.backoff.get_or_insert(Backoff::SINK);
             self.busy = Some(cx.spawn(tokio::time::sleep(pause), |this, (), cx| {
                 this.busy = None;
                 this.open_round(Replay::Unacknowledged, cx);
@@ -128,7 +166,7 @@ impl Dispatcher {
             this.busy = None;
             match written {
                 Ok(()) => this.advance(cx),
-                Err(error) => this.fault(error, cx),
+                Err(error) => this.fault(Call::Write, error, cx),
             }
         }));
         self.watch(cx);
@@ -148,24 +186,31 @@ impl Dispatcher {
             self.backoff = None;
             cx.send(&self.post.store, ToStore::Ack { round: delivery.round, through });
         }
+        let is_settled = delivery.prefix.is_settled();
         if let Some(error) = outcome.error {
-            return self.fault(error, cx);
+            return self.fault(Call::Write, error, cx);
+        } else if outcome.acked.is_some() && self.failing.take().is_some() {
+            self.tell(None, cx);
         }
-        if !outcome.ended && !delivery.prefix.is_settled() {
+        if !outcome.ended && !is_settled {
             self.watch(cx);
         }
         self.advance(cx);
     }
 
-    fn fault(&mut self, error: Error, cx: &Cx<'_, Self>) {
+    fn fault(&mut self, call: Call, error: Error, cx: &mut Cx<'_, Self>) {
         // What was acknowledged just before the fault must not be delivered again.
         if let Some(delivery) = self.round.take()
             && let Some(through) = delivery.prefix.take_acked()
         {
             cx.send(&self.post.store, ToStore::Ack { round: delivery.round, through });
         }
-        self.busy = None;
-        cx.send(&self.post.manager, ToManager::Fault { span: self.lease.span.id, epoch: self.lease.epoch, error });
+        self.failing = Some(self.failing.filter(|call| *call == Call::Write).unwrap_or(call));
+        self.busy = (error.class() == Class::Retry).then(|| {
+            let pause = self.backoff.get_or_insert(Backoff::SINK).next(&mut cx.env().random());
+            cx.spawn(tokio::time::sleep(pause), |this, (), cx| this.open(cx))
+        });
+        self.tell(Some(error), cx);
     }
 }
 
@@ -173,21 +218,9 @@ impl Role for Dispatcher {
     type Mail = ToDispatcher;
 
     fn start(&mut self, cx: &mut Cx<'_, Self>) {
-        let (post, lease) = (self.post.clone(), self.lease.clone());
-        let open = within(CALL_LIMIT, "sink", async move {
-            let fence = post.fences.raise(&lease.span, lease.epoch).ok_or_else(fenced)?;
-            Ok((fence, post.sink.open(&lease).await?))
-        });
-        self.busy = Some(cx.spawn(open, |this, opened, cx| {
-            this.busy = None;
-            match opened {
-                Ok((fence, held)) => {
-                    this.fence = fence;
-                    this.open_round(Replay::Transactions { held }, cx);
-                }
-                Err(error) => this.fault(error, cx),
-            }
-        }));
+        // An earlier life may have said that it was retrying.
+        self.tell(None, cx);
+        self.open(cx);
     }
 
     fn handle(&mut self, ToDispatcher::Deliver { round, block, end, permit }: ToDispatcher, cx: &mut Cx<'_, Self>) {

@@ -8,7 +8,8 @@ use std::time::Duration;
 use dashmap::DashMap;
 
 use crate::actor::{Cx, Env, Role, Time};
-use crate::protocol::{self, NodeId, TICK, ToStore};
+use crate::change::Block;
+use crate::protocol::{self, Loan, NodeId, TICK, ToStore};
 use crate::store::{Disk, Effect, Now, Store, StoreSettings};
 
 /// Timers are no finer than this.
@@ -48,6 +49,13 @@ impl EventStore {
         for effect in self.effects.drain(..) {
             match effect {
                 Effect::Reader(to, mail) => cx.send(&to, mail),
+                Effect::Store(to, mail) => cx.send(&to, mail),
+                Effect::Lend { loan, outline, location } => cx
+                    .spawn(self.disk.read(location), move |_, bytes, cx| {
+                        let block = bytes.ok().map(|bytes| Block::from_parts(outline, bytes));
+                        cx.send(&loan.link.node.store(), ToStore::Lent(Loan { more: block.is_some(), block, ..loan }));
+                    })
+                    .detach(),
                 Effect::Manager(to, mail) => cx.send(&to, mail),
                 Effect::Dispatcher(to, mail) => cx.send(&to, mail),
                 Effect::Scheduler(mail) => cx.send(&protocol::scheduler(), mail),
@@ -78,7 +86,7 @@ impl Role for EventStore {
     }
 
     fn handle(&mut self, mail: ToStore, cx: &mut Cx<'_, Self>) {
-        if let ToStore::Append { block, .. } = &mail {
+        if let ToStore::Append { block, .. } | ToStore::Lent(Loan { block: Some(block), .. }) = &mail {
             self.spend(block.bytes().len(), cx);
         }
         self.store.handle(mail, now(cx.env()), || cx.env().next_id(), &mut self.effects);

@@ -1,9 +1,10 @@
 //! The DispatcherManager: one changefeed's sink and Dispatchers on one node.
 //!
-//! It folds their progress into one heartbeat. At a fault it stops them all and says so, and the Maintainer decides
-//! what follows. It keeps holding the spans in the store, so that a new sink reads nothing from the source again.
+//! It folds their progress into one heartbeat, which also says if the sink fails or hangs. At a fault that no retry
+//! can mend it stops them all, and the Maintainer decides what follows. It keeps holding the spans in the store, so
+//! that a new sink reads nothing from the source again.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,14 +12,14 @@ use actix::Arbiter;
 use parking_lot::Mutex;
 
 use super::dispatcher::{Dispatcher, Post};
-use crate::actor::{Child, Cx, Role, Task, within};
+use crate::actor::{Child, Cx, Role, Task, guard, within};
 use crate::change::{Epoch, SpanId, Watermark};
-use crate::error::Error;
+use crate::error::{Class, Error, ErrorKind};
 use crate::protocol::{
-    Assignment, CALL_LIMIT, Heartbeat, Mode, NodeId, Progress, REPEAT_TICKS, Stage, TICK, ToMaintainer, ToManager,
-    ToStore,
+    Assignment, CALL_LIMIT, Flow, Heartbeat, Mode, NodeId, Progress, REPEAT_TICKS, Stage, TICK, ToMaintainer,
+    ToManager, ToStore,
 };
-use crate::sink::{Lease, Sink, SinkContext, Sinks};
+use crate::sink::{Lease, Sink, SinkContext, Sinks, Takeover};
 
 /// What the Agent keeps for a manager, and from which a restart begins.
 pub(super) struct Held {
@@ -34,15 +35,19 @@ pub(super) struct Manager {
     assignment: Assignment,
     sinks: Arc<Sinks>,
     phase: Phase,
-    draining: bool,
+    /// What [`Sink::patience`] said of the newest sink.
+    patience: Option<Duration>,
+    /// Why the sink counts as failing, though it is still tried.
+    retrying: Option<Error>,
     sent: Heartbeat,
     quiet_ticks: u32,
 }
 
 enum Phase {
-    Connecting { _task: Option<Task> },
+    Connecting { _task: Task },
     Writing(Writers),
     Faulted(Error),
+    Closed,
 }
 
 struct Writers {
@@ -50,6 +55,11 @@ struct Writers {
     sink: Connected,
     /// The store's subscription and the version that the Dispatchers were made for.
     made_for: Option<(u64, Epoch)>,
+    /// The spans that were standbys then. Only such a one can be sure that this node has not written it since.
+    standbys: BTreeSet<SpanId>,
+    /// The errors that Dispatchers are retrying.
+    errors: BTreeMap<SpanId, Error>,
+    announcing: Option<Task>,
 }
 
 /// Closes the sink however its manager ends.
@@ -70,29 +80,60 @@ impl Drop for Connected {
 
 impl Manager {
     pub fn new(node: NodeId, held: Arc<Mutex<Held>>, sinks: Arc<Sinks>) -> Self {
-        let (assignment, phase) = (held.lock().assignment.clone(), Phase::Connecting { _task: None });
-        Self { node, held, assignment, sinks, phase, draining: false, sent: Heartbeat::default(), quiet_ticks: 0 }
+        let assignment = held.lock().assignment.clone();
+        let (patience, retrying, sent, quiet_ticks) = Default::default();
+        Self { node, held, assignment, sinks, phase: Phase::Closed, patience, retrying, sent, quiet_ticks }
     }
 
     fn hold(&self, cx: &Cx<'_, Self>) {
         let (assignment, reached) = (self.assignment.clone(), self.held.lock().reached.clone());
-        let sink_failing = matches!(self.phase, Phase::Faulted(_));
-        cx.send(&self.node.store(), ToStore::Hold { assignment, reached, draining: self.draining, sink_failing });
+        let sink_failing = matches!(self.phase, Phase::Faulted(_)) || self.retrying.is_some();
+        cx.send(&self.node.store(), ToStore::Hold { assignment, reached, sink_failing });
     }
 
+    /// Gives up the sink that it has, and makes a new one unless it is to have none.
     fn connect(&mut self, cx: &mut Cx<'_, Self>) {
-        let (sinks, plan) = (self.sinks.clone(), &self.assignment.plan);
-        let context = SinkContext { node: Some(self.node), ..plan.sink.clone() };
+        self.phase = Phase::Closed;
+        if self.assignment.flow >= Flow::Closed {
+            return;
+        }
+        let (sinks, context) =
+            (&self.sinks, SinkContext { node: Some(self.node), ..self.assignment.plan.sink.clone() });
+        let made = guard("sink", || sinks.make(&context).map(|sink| (sink.patience(), Connected(sink))));
+        self.patience = made.as_ref().ok().and_then(|(patience, _)| *patience);
         let connect = within(CALL_LIMIT, "sink", async move {
-            let sink = Connected(sinks.make(&context)?);
+            let (_, sink) = made?;
             sink.0.connect().await.map(|()| sink)
         });
         let task = cx.spawn(connect, |this, connected, cx| {
-            let writing = |sink| Phase::Writing(Writers { dispatchers: BTreeMap::new(), sink, made_for: None });
+            let (dispatchers, made_for, standbys, errors, announcing) = Default::default();
+            let writing = |sink| Phase::Writing(Writers { dispatchers, sink, made_for, standbys, errors, announcing });
             this.phase = connected.map_or_else(Phase::Faulted, writing);
             this.hold(cx);
         });
-        self.phase = Phase::Connecting { _task: Some(task) };
+        self.phase = Phase::Connecting { _task: task };
+    }
+
+    fn fault(&mut self, span: SpanId, epoch: Epoch, error: Option<Error>) {
+        let Phase::Writing(writers) = &mut self.phase else { return };
+        match error {
+            _ if writers.dispatchers.get(&span).is_none_or(|(current, _)| *current != epoch) => {}
+            None => drop(writers.errors.remove(&span)),
+            Some(error) if error.class() == Class::Retry => drop(writers.errors.insert(span, error)),
+            Some(error) => self.phase = Phase::Faulted(error),
+        }
+    }
+
+    /// One that comes while the sink is still busy with the last is left out.
+    fn announce(&mut self, checkpoint: Watermark, cx: &mut Cx<'_, Self>) {
+        let Phase::Writing(Writers { sink, announcing: announcing @ None, .. }) = &mut self.phase else { return };
+        let sink = sink.0.clone();
+        let call = within(CALL_LIMIT, "sink", async move { sink.checkpoint(&checkpoint).await });
+        *announcing = Some(cx.spawn(call, |this, outcome, _| match (outcome, &mut this.phase) {
+            (Err(error), _) if error.class() != Class::Retry => this.phase = Phase::Faulted(error),
+            (_, Phase::Writing(writers)) => writers.announcing = None,
+            _ => {}
+        }));
     }
 
     /// Runs one Dispatcher for each span that is to be written, now that the store has the assignment too.
@@ -109,25 +150,28 @@ impl Manager {
         let post = Arc::new(Post { run: plan.run.number, store, manager, sink: writers.sink.0.clone(), fences });
         for duty in duties.iter().filter(|duty| duty.mode != Mode::Standby) {
             let running = old.remove(&duty.span.id).filter(|(epoch, _)| *epoch == duty.epoch);
+            if running.is_none() {
+                writers.errors.remove(&duty.span.id);
+            }
             let start = || {
-                let (post, lease) = (post.clone(), Arc::new(Lease::new(duty.span.clone(), duty.epoch)));
+                let takeover = match &duty.takeover {
+                    Takeover::Clean if writers.standbys.contains(&duty.span.id) => Takeover::Clean,
+                    other => Takeover::from(other.rivals().iter().copied().filter(|rival| *rival != self.node)),
+                };
+                let lease =
+                    Arc::new(Mutex::new(Arc::new(Lease { span: duty.span.clone(), epoch: duty.epoch, takeover })));
+                let (post, address) = (post.clone(), self.node.dispatcher(&plan.run, duty.span.id));
                 let dispatcher = move |_: &_| Dispatcher::new(post.clone(), lease.clone());
-                (
-                    duty.epoch,
-                    Child::spawn(
-                        cx.env(),
-                        &Arbiter::current(),
-                        self.node.dispatcher(&plan.run, duty.span.id),
-                        dispatcher,
-                    ),
-                )
+                (duty.epoch, Child::spawn(cx.env(), &Arbiter::current(), address, dispatcher))
             };
             let dispatcher = running.or_else(|| (duty.mode == Mode::Active).then(start));
             writers.dispatchers.extend(dispatcher.map(|dispatcher| (duty.span.id, dispatcher)));
         }
+        writers.errors.retain(|span, _| writers.dispatchers.contains_key(span));
+        writers.standbys = duties.iter().filter(|duty| duty.mode == Mode::Standby).map(|duty| duty.span.id).collect();
     }
 
-    fn progress(&mut self, Progress { subscription, mut heartbeat }: Progress, cx: &Cx<'_, Self>) {
+    fn progress(&mut self, Progress { subscription, mut heartbeat, stalled }: Progress, cx: &Cx<'_, Self>) {
         if let Some(checkpoint) = &heartbeat.checkpoint {
             self.held.lock().reached = Some((heartbeat.version, checkpoint.clone()));
         }
@@ -141,8 +185,15 @@ impl Manager {
             heartbeat.waiting =
                 heartbeat.waiting.filter(|(stage, _)| *stage == Stage::Sink).or(Some((Stage::Sink, None)));
         }
+        let hang = || self.patience.filter(|patience| stalled >= *patience).map(hanging);
+        self.retrying = match &self.phase {
+            Phase::Writing(writers) => writers.errors.values().next().cloned().or_else(hang),
+            Phase::Connecting { .. } => hang(),
+            Phase::Faulted(_) | Phase::Closed => None,
+        };
+        heartbeat.retrying.clone_from(&self.retrying);
         if let Phase::Faulted(error) = &self.phase {
-            (heartbeat.sink_fault, heartbeat.drained) = (Some(error.clone()), self.draining);
+            (heartbeat.sink_fault, heartbeat.drained) = (Some(error.clone()), self.assignment.flow != Flow::Writing);
         }
         if heartbeat != self.sent
             || self.quiet_ticks >= REPEAT_TICKS
@@ -152,6 +203,11 @@ impl Manager {
             cx.send(&self.assignment.plan.run.maintainer(), ToMaintainer::Heartbeat { node: self.node, heartbeat });
         }
     }
+}
+
+fn hanging(patience: Duration) -> Error {
+    let cause = format!("the sink has acknowledged nothing for over {patience:?}");
+    Error::new(ErrorKind::Unavailable, cause, "check the target's health, and the network to it")
 }
 
 impl Role for Manager {
@@ -169,21 +225,17 @@ impl Role for Manager {
             ToManager::Progress(progress) => return self.progress(progress, cx),
             ToManager::Reassigned => {
                 let assignment = self.held.lock().assignment.clone();
-                if std::mem::replace(&mut self.assignment, assignment).sink != self.assignment.sink {
+                if std::mem::replace(&mut self.assignment, assignment).sink != self.assignment.sink
+                    || self.assignment.flow >= Flow::Closed
+                {
                     self.connect(cx);
                 }
                 // It is repeated because its answer was lost.
                 self.quiet_ticks = REPEAT_TICKS;
             }
-            ToManager::Fault { span, epoch, error } => {
-                tracing::debug!(%span, %error, "the sink failed");
-                let is_current =
-                    |writers: &Writers| writers.dispatchers.get(&span).is_some_and(|(current, _)| *current == epoch);
-                if matches!(&self.phase, Phase::Writing(writers) if is_current(writers)) {
-                    self.phase = Phase::Faulted(error);
-                }
-            }
-            ToManager::Drain => self.draining = true,
+            ToManager::Fault { span, epoch, error: None } => return self.fault(span, epoch, None),
+            ToManager::Fault { span, epoch, error } => self.fault(span, epoch, error),
+            ToManager::Stored(checkpoint) => return self.announce(checkpoint, cx),
         }
         self.hold(cx);
     }

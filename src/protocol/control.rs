@@ -7,8 +7,9 @@ use serde::{Deserialize, Serialize};
 
 use super::{Assignment, MoveId, MoveRequest, NodeId, Order, Plan, RunId};
 use crate::actor::Mail;
-use crate::change::{Epoch, Position, Span, SpanId, TableName, Watermark};
+use crate::change::{Epoch, Held, Position, Span, SpanId, TableName, Watermark};
 use crate::error::Error;
+use crate::sink::Takeover;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum ToCoordinator {
@@ -32,8 +33,17 @@ pub(crate) struct Report {
     pub delivered: u64,
     pub fault: Option<Error>,
     pub blocked_by: Option<BlockedBy>,
+    /// The last turn that has been carried out.
+    pub turn: Turn,
     /// No node writes for this run any more.
     pub stopped: bool,
+}
+
+/// The Coordinator's wish that a run pause, or go on. The highest number is right.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) struct Turn {
+    pub number: u64,
+    pub paused: bool,
 }
 
 /// What holds a changefeed's checkpoint.
@@ -93,6 +103,9 @@ pub(crate) enum ToMaintainer {
     Cancel(MoveId),
     /// From the Scheduler, for as long as a draining node has spans of the changefeed: move them away.
     Evacuate(NodeId),
+    Turn(Turn),
+    /// This checkpoint is stored, for a sink that announces it.
+    Stored(Watermark),
     /// Let what is in flight land, then take all spans back.
     Stop,
 }
@@ -105,6 +118,7 @@ pub(crate) struct Charter {
     pub spans: Arc<[Arc<Span>]>,
     pub nodes: Vec<NodeId>,
     pub checkpoint: Watermark,
+    pub turn: Turn,
     /// Durably reserved for this Maintainer alone, and above all that were granted before.
     pub epochs: Range<u64>,
 }
@@ -122,6 +136,8 @@ pub(crate) struct Heartbeat {
     pub transit: Vec<(SpanId, Transit)>,
     pub source_fault: Option<Error>,
     pub connected: bool,
+    /// The sink fails or hangs, and the node keeps trying.
+    pub retrying: Option<Error>,
     /// The node has stopped writing, and waits to be told to build a new sink.
     pub sink_fault: Option<Error>,
     pub drained: bool,
@@ -130,15 +146,29 @@ pub(crate) struct Heartbeat {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Transit {
     /// A standby has all changes up to `resolved`. It is `live` if it keeps up with the live stream.
-    Standby { resolved: Position, live: bool },
+    Standby {
+        resolved: Position,
+        live: bool,
+    },
+    /// A standby has all changes up to here, and has not heard from the Reader yet.
+    Filling(Position),
     /// A standby cannot get its changes.
     Starved(Error),
-    /// A standby was activated, and the sink has not opened it yet.
+    /// It was taken over from another writer, and the sink has not opened it yet.
     Opening,
-    /// It has stopped, with all up to here acknowledged and nothing in flight.
-    Stopped(Watermark),
+    Stopped(Stop),
     /// A part of a split table has met a change that only the whole table can deliver, for this reason.
     Blocked(String),
+}
+
+/// Where a span's writer has stopped, and what its successor must know.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Stop {
+    /// All up to here is acknowledged.
+    pub at: Watermark,
+    /// What the target holds beyond that.
+    pub held: Vec<Held>,
+    pub takeover: Takeover,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

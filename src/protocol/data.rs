@@ -1,6 +1,7 @@
 //! How blocks get from a Reader through a store to a Dispatcher, on credit.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
@@ -72,6 +73,26 @@ pub(crate) struct Standing {
     pub fault: Option<Error>,
 }
 
+/// One store's answer to another's `Borrow`.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Loan {
+    pub link: Link,
+    pub after: Version,
+    /// The lender has delivered all up to here, and has only what follows.
+    pub delivered: Watermark,
+    pub block: Option<Block>,
+    /// With that block the borrower has all up to here.
+    pub through: Watermark,
+    /// Whether it is worth asking again.
+    pub more: bool,
+}
+
+impl Loan {
+    pub fn refused(link: Link, after: Version) -> Self {
+        Self { link, after, delivered: Watermark::default(), block: None, through: Watermark::default(), more: false }
+    }
+}
+
 /// One unbroken run of deliveries to a span's Dispatcher.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Round {
@@ -106,13 +127,18 @@ pub(crate) enum ToStore {
     Lost {
         link: Link,
     },
+    /// From another node's store: asks for a span's changes after `after`.
+    Borrow {
+        link: Link,
+        span: SpanId,
+        after: Version,
+    },
+    Lent(Loan),
     /// Makes, changes or renews a run's subscription, and asks for its `Progress`. `reached` is the last checkpoint
-    /// that the store gave, with its version, in case the store has lost it. While `draining`, only what completes
-    /// a transaction is handed out.
+    /// that the store gave, with its version, in case the store has lost it.
     Hold {
         assignment: Assignment,
         reached: Option<(Epoch, Watermark)>,
-        draining: bool,
         sink_failing: bool,
     },
     Release {
@@ -137,6 +163,8 @@ pub(crate) struct Progress {
     /// Changes when the store has lost the run and subscribed anew, which ends every round.
     pub subscription: u64,
     pub heartbeat: Heartbeat,
+    /// The longest that a span has waited for the sink without any acknowledgement.
+    pub stalled: Duration,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -144,13 +172,14 @@ pub(crate) enum ToManager {
     /// From the Agent: it has a newer assignment.
     Reassigned,
     Progress(Progress),
+    /// From a Dispatcher: its sink has failed, or with no error works again. It retries an error of that class itself.
     Fault {
         span: SpanId,
         epoch: Epoch,
-        error: Error,
+        error: Option<Error>,
     },
-    /// From the Maintainer: finish what is in flight, and start nothing new.
-    Drain,
+    /// From the Maintainer: tell the sink of this stored checkpoint.
+    Stored(Watermark),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -169,13 +198,16 @@ impl Mail for ToReader {}
 
 impl Mail for ToStore {
     fn is_local(&self) -> bool {
-        !matches!(self, Self::Append { .. } | Self::Standing { .. } | Self::Lost { .. })
+        !matches!(
+            self,
+            Self::Append { .. } | Self::Standing { .. } | Self::Lost { .. } | Self::Borrow { .. } | Self::Lent(_)
+        )
     }
 }
 
 impl Mail for ToManager {
     fn is_local(&self) -> bool {
-        !matches!(self, Self::Drain)
+        !matches!(self, Self::Stored(_))
     }
 }
 

@@ -12,8 +12,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub use control::{BlockedBy, Stage};
-pub(crate) use control::{Charter, Heartbeat, Report, ToCoordinator, ToMaintainer, ToNode, Transit};
-pub(crate) use data::{Count, Link, Progress, Replay, Round, Standing, ToDispatcher, ToManager, ToReader, ToStore};
+pub(crate) use control::{Charter, Heartbeat, Report, Stop, ToCoordinator, ToMaintainer, ToNode, Transit, Turn};
+pub(crate) use data::{
+    Count, Link, Loan, Progress, Replay, Round, Standing, ToDispatcher, ToManager, ToReader, ToStore,
+};
 pub use load::{CatchUp, CatchUpStage, NodeStatus};
 pub(crate) use load::{Member, SpanTraffic, ToScheduler};
 pub(crate) use moves::{Action, Command, MoveRequest, Order, Purpose, ToMove, View};
@@ -24,7 +26,7 @@ use crate::actor::Address;
 pub(crate) use crate::change::NodeId;
 use crate::change::{Epoch, Held, Position, Span, SpanId, Watermark};
 use crate::config::Scheduling;
-use crate::sink::SinkContext;
+use crate::sink::{SinkContext, Takeover};
 
 /// How often watermarks travel and deadlines are checked.
 pub(crate) const TICK: Duration = Duration::from_millis(100);
@@ -59,6 +61,8 @@ pub(crate) struct Plan {
     /// Whether it keeps order only for each key, so that its tables may be split.
     pub may_split: bool,
     pub scheduling: Scheduling,
+    /// How long a sink may fail before the changefeed is restarted.
+    pub retry_limit: Duration,
 }
 
 /// All that one node is to do for one run.
@@ -69,7 +73,20 @@ pub(crate) struct Assignment {
     pub version: Epoch,
     /// When this changes, the node builds a new sink.
     pub sink: Epoch,
+    pub flow: Flow,
     pub duties: Arc<[Duty]>,
+}
+
+/// What a node's sink is to do. Whatever it is, the store keeps the spans' changes. The way back to `Writing` is
+/// through a new sink and new epochs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) enum Flow {
+    Writing,
+    /// Finish the transactions that are under way, and start nothing new.
+    Draining,
+    Closed,
+    /// Closed, and the store reads no history either.
+    Paused,
 }
 
 /// What a node is to do for one span.
@@ -86,6 +103,10 @@ pub(crate) struct Duty {
     pub start: Watermark,
     /// What has been delivered beyond that, as by the parts that it was merged from.
     pub delivered: Vec<Held>,
+    /// The nodes that it names are to be fenced, until this one has opened the span.
+    pub takeover: Takeover,
+    /// For a standby, the node and the span whose store has its changes.
+    pub lender: Option<(NodeId, SpanId)>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

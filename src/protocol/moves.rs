@@ -53,6 +53,8 @@ pub(crate) enum Purpose {
     Manual,
     Balance,
     Drain,
+    /// The origin's sink fails. It is closed for the hand-over, which so waits for nothing.
+    Recover,
     /// A split table has met a change that only one span can deliver, and stands still until it is merged.
     Required,
 }

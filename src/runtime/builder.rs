@@ -30,6 +30,7 @@ pub struct Builder {
     pub(super) memory_budget: usize,
     pub(super) disk_cap: usize,
     pub(super) sample_interval: Duration,
+    pub(super) pause_retention: Duration,
     pub(crate) hooks: Hooks,
     pub(super) resume_stored: bool,
     pub(super) sources: BTreeMap<String, Arc<dyn SourceFactory>>,
@@ -44,6 +45,7 @@ impl Default for Builder {
             memory_budget: 16 << 20,
             disk_cap: 2 << 30,
             sample_interval: Duration::from_secs(5),
+            pause_retention: Duration::from_secs(300),
             hooks: Hooks::default(),
             resume_stored: true,
             sources: BTreeMap::new(),
@@ -88,6 +90,12 @@ impl Builder {
     /// How often each span's traffic is sampled for balancing. The default is 5 seconds.
     pub fn sample_interval(self, interval: Duration) -> Self {
         Self { sample_interval: interval, ..self }
+    }
+
+    /// For how long the stores go on keeping a paused changefeed's changes, so that a resume need not read them from
+    /// the source. The default is 5 minutes.
+    pub fn pause_retention(self, retention: Duration) -> Self {
+        Self { pause_retention: retention, ..self }
     }
 
     /// Whether stored changefeeds that have a sink start by themselves, which is the default. If not, each waits

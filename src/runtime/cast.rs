@@ -57,8 +57,18 @@ pub(crate) type Closed = watch::Sender<Option<Result<()>>>;
 impl Cast {
     pub fn assemble(builder: Builder, stage: Stage) -> Result<(Self, Runtime, Closed)> {
         let Stage { env, id, durable, metadata, medium, thread, io } = stage;
-        let Builder { nodes, memory_budget, disk_cap, sample_interval, hooks, resume_stored, sources, sinks, .. } =
-            builder;
+        let Builder {
+            pause_retention,
+            nodes,
+            memory_budget,
+            disk_cap,
+            sample_interval,
+            hooks,
+            resume_stored,
+            sources,
+            sinks,
+            ..
+        } = builder;
         let (board, sinks, readers) = (Arc::new(Board::new(*env.clock())), Arc::new(Sinks::new(sinks)), thread());
         let (here, seen, gate) = (Arbiter::current(), board.clone(), hooks.gate.clone());
         let scheduler =
@@ -86,6 +96,7 @@ impl Cast {
             reader_thread: readers.handle.clone(),
             // More than a store's credit, so that a store which falls behind by that much is still served from it.
             tail_bytes: (memory_budget / 4).min(4 << 20),
+            pause_retention,
         };
         let authority =
             Arc::new(Authority::load(services, metadata, io("tidemill-ledger".to_owned())?, resume_stored)?);

@@ -20,7 +20,7 @@ use tokio::sync::{oneshot, watch};
 use crate::actor::Caller;
 use crate::change::Position;
 use crate::config::Changefeed;
-use crate::control::{Board, Coordinator, Hub, Status};
+use crate::control::{Board, Coordinator, Fault, Hub, Status};
 use crate::error::{Error, ErrorKind, Result};
 use crate::protocol::NodeStatus;
 use crate::sink::stream::StreamSink;
@@ -116,6 +116,11 @@ impl Runtime {
     /// A changefeed's status. It never waits.
     pub fn status(&self, id: &str) -> Option<Status> {
         self.0.board.changefeeds.get(id).map(|status| status.clone())
+    }
+
+    /// A changefeed's last hundred faults since this runtime started, oldest first, each with the response to it.
+    pub fn faults(&self, id: &str) -> Vec<Fault> {
+        self.0.board.faults.get(id).map(|faults| faults.iter().cloned().collect()).unwrap_or_default()
     }
 
     /// Every changefeed's status, in the order of their ids.

@@ -177,3 +177,18 @@ pub enum Takeover {
     /// sinks, and from these other nodes.
     Unclean(Vec<NodeId>),
 }
+
+impl Takeover {
+    /// The other nodes that must be fenced.
+    pub fn rivals(&self) -> &[NodeId] {
+        match self {
+            Self::Clean => &[],
+            Self::Unclean(nodes) => nodes,
+        }
+    }
+
+    /// An unclean one, from each of these nodes once.
+    pub(crate) fn from(nodes: impl IntoIterator<Item = NodeId>) -> Self {
+        Self::Unclean(std::collections::BTreeSet::from_iter(nodes).into_iter().collect())
+    }
+}

@@ -46,7 +46,10 @@ type Pending = (Op, Arc<Table>, Option<RowBuf>, Option<RowBuf>);
 struct State {
     /// Each table's present layout, and its rows.
     tables: BTreeMap<TableId, (Arc<Table>, RowsByKey)>,
-    log: VecDeque<Block>,
+    /// Each block, after the bytes that were written before it.
+    log: VecDeque<(u64, Block)>,
+    written: u64,
+    read: u64,
     head: Watermark,
     released: Position,
     streams_opened: u64,
@@ -97,6 +100,11 @@ impl MemorySource {
     /// How many streams have been opened on it: more than one means that history was read again.
     pub fn streams_opened(&self) -> u64 {
         self.0.state.lock().streams_opened
+    }
+
+    /// How many changes its streams have read, all together.
+    pub fn changes_read(&self) -> u64 {
+        self.0.state.lock().read
     }
 
     /// The position up to which its log has been given up.
@@ -180,7 +188,11 @@ impl MemoryTransaction<'_> {
             builder.push(*op, table, before.as_ref(), after.as_ref())?;
         }
         builder.commit(head.clone())?;
-        state.log.extend(std::iter::from_fn(|| builder.flush()));
+        while let Some(block) = builder.flush() {
+            let before = state.written;
+            state.written += block.bytes().len() as u64;
+            state.log.push_back((before, block));
+        }
         self.changes.into_iter().for_each(|change| state.apply(change));
         state.head = head;
         shared.committed.notify_waiters();
@@ -189,6 +201,10 @@ impl MemoryTransaction<'_> {
 }
 
 impl State {
+    fn after(&self, cursor: Version) -> impl Iterator<Item = &(u64, Block)> {
+        self.log.range(self.log.partition_point(|(_, block)| block.outline().end() <= cursor)..)
+    }
+
     fn apply(&mut self, (op, table, before, after): Pending) {
         let Some((layout, rows)) = self.tables.get_mut(&table.id) else { return };
         let key = |row: &RowBuf| row.as_row(&table).key().map(|key| key.fingerprint()).unwrap_or_default();
@@ -267,8 +283,15 @@ impl Source for MemorySource {
     async fn release(&self, upto: &Watermark) -> Result<()> {
         let mut state = self.0.state.lock();
         state.released = state.released.max(upto.position);
-        while state.log.pop_front_if(|block| block.outline().end() <= upto.end()).is_some() {}
+        while state.log.pop_front_if(|(_, block)| block.outline().end() <= upto.end()).is_some() {}
         Ok(())
+    }
+
+    async fn bytes_after(&self, positions: &[Position]) -> Result<Vec<u64>> {
+        let state = self.0.state.lock();
+        let bytes =
+            |position: &Position| state.after(Version::end_of(*position)).next().map(|(at, _)| state.written - at);
+        Ok(positions.iter().map(|position| bytes(position).unwrap_or(0)).collect())
     }
 }
 
@@ -280,16 +303,15 @@ struct Stream {
 
 impl Stream {
     fn read(&mut self) -> Result<Option<Block>> {
-        let state = self.source.0.state.lock();
+        let mut state = self.source.0.state.lock();
         if self.watermark.position < state.released {
             let cause =
                 format!("the log starts after {}, and was asked for after {}", state.released, self.watermark.position);
             return Err(Error::new(ErrorKind::HistoryGone, cause, "start a new changefeed"));
         }
-        let first = state.log.partition_point(|block| block.outline().end() <= self.cursor);
-        let Some(block) = Block::join(state.log.range(first..).cloned(), READ_BYTES).map(|(block, _)| block) else {
-            return Ok(None);
-        };
+        let blocks = state.after(self.cursor).map(|(_, block)| block.clone());
+        let Some((block, _)) = Block::join(blocks, READ_BYTES) else { return Ok(None) };
+        state.read += block.outline().count as u64;
         (self.cursor, self.watermark) = (block.outline().end(), block.watermark().clone());
         Ok(Some(block))
     }

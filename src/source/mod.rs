@@ -64,6 +64,12 @@ pub trait Source: Send + Sync + 'static {
     /// No read will start below `upto` again, so the source may forget what lies at or below it.
     async fn release(&self, upto: &Watermark) -> Result<()>;
 
+    /// How many bytes of its log follow each of these positions. Empty if it cannot tell. It is called often.
+    async fn bytes_after(&self, positions: &[Position]) -> Result<Vec<u64>> {
+        let _ = positions;
+        Ok(Vec::new())
+    }
+
     /// The last changefeed is gone and its streams are dropped: removes all that `capture` made. May be repeated.
     async fn remove(&self) -> Result<()> {
         Ok(())

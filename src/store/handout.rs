@@ -1,6 +1,7 @@
 //! Hands a subscription's blocks to its Dispatchers, in commit order and within its quota, and takes their answers.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use bytes::Bytes;
 
@@ -10,7 +11,7 @@ use super::span::{Consumer, SpanState};
 use super::subscription::{Subscription, set};
 use crate::actor::{Address, Permit};
 use crate::change::{Block, SpanId, Version};
-use crate::protocol::{Mode, Replay, Round, ToDispatcher};
+use crate::protocol::{Flow, Mode, Replay, Round, ToDispatcher};
 
 impl Subscription {
     pub fn open(&mut self, round: Round, dispatcher: Address<ToDispatcher>, replay: Replay) {
@@ -25,7 +26,7 @@ impl Subscription {
             }
         }
         // A sink that gives a batch back while draining has had its last chance.
-        state.consumer = (!self.draining).then_some(Consumer { round, dispatcher, loading: None });
+        state.consumer = (self.flow == Flow::Writing).then_some(Consumer { round, dispatcher, loading: None });
         state.opening = false;
         self.in_flight.remove(&round.span);
         self.ready.insert(round.span);
@@ -43,6 +44,7 @@ impl Subscription {
     pub fn ack(&mut self, round: Round, through: Version) {
         let Some(state) = current(&mut self.spans, round) else { return };
         let live = self.intakes.get(&state.intake).is_some_and(|intake| !intake.is_catching_up());
+        state.stalled_since = None;
         state.queue.ack(through, |entry| {
             self.delivered += entry.outline.count as u64;
             self.tally.acknowledged(round.span, entry, live, self.now);
@@ -51,10 +53,22 @@ impl Subscription {
         set(&mut self.busy, round.span, !state.queue.is_empty());
     }
 
+    /// The longest that a span has waited for the sink to open it or to acknowledge anything.
+    pub fn stalled(&mut self) -> Duration {
+        let (now, mut longest) = (self.now.time, Duration::ZERO);
+        for span in &self.busy {
+            let Some(state) = self.spans.get_mut(span) else { continue };
+            let waits = state.queue.has_in_flight() || state.consumer.is_none() && state.duty.mode == Mode::Active;
+            state.stalled_since = (waits && self.flow != Flow::Paused).then(|| state.stalled_since.unwrap_or(now));
+            longest = longest.max(now.saturating_sub(state.stalled_since.unwrap_or(now)));
+        }
+        longest
+    }
+
     /// Hands out blocks, one from each span in turn, for as long as the quota lasts.
     pub fn hand_out(&mut self, out: &mut Vec<Effect>) {
         while let Some(&span) = self.ready.range(SpanId(self.served.0 + 1)..).next().or(self.ready.first()) {
-            let state = self.spans.get_mut(&span).filter(|state| state.may_hand_out(self.draining));
+            let state = self.spans.get_mut(&span).filter(|state| state.may_hand_out(self.flow != Flow::Writing));
             let Some((entry, consumer)) = state.and_then(|state| {
                 Some((
                     state.queue.next_waiting()?,

@@ -7,9 +7,9 @@ use super::Effect;
 use super::queue::Accounts;
 use super::route::Routes;
 use crate::actor::{Address, Budget};
-use crate::change::{Block, TableId, Version, Watermark};
+use crate::change::{Block, SpanId, TableId, Version, Watermark};
 use crate::error::{Class, Error};
-use crate::protocol::{CatchUp, CatchUpStage, Count, Link, NodeId, Plan, Stage, Standing, ToReader, Transit};
+use crate::protocol::{CatchUp, CatchUpStage, Count, Link, NodeId, Plan, Stage, Standing, ToReader, ToStore, Transit};
 
 /// What all intakes of a store have in common.
 pub(super) struct Terms {
@@ -31,12 +31,26 @@ pub(super) enum Room {
     Soon,
     /// Not until its backlog is down to this.
     Detached(usize),
+    /// Not until its changefeed is resumed.
+    Paused,
+}
+
+/// A lender that has not answered is asked again after the first of these ticks, and given up after the second.
+const LOAN_TICKS: (u32, u32) = (2, 20);
+
+/// Another store, which fills an intake before the Reader does.
+struct Lender {
+    node: NodeId,
+    span: SpanId,
+    /// For how many ticks it has owed an answer.
+    asked: Option<u32>,
 }
 
 pub(super) struct Intake {
     pub routes: Routes,
     pub accounts: Accounts,
     reader: Address<ToReader>,
+    lender: Option<Lender>,
     link: Link,
     /// As the Reader was last told.
     tables: Arc<[TableId]>,
@@ -59,11 +73,12 @@ pub(super) struct Intake {
 
 impl Intake {
     /// It subscribes once it is given spans to [`feed`](Self::feed).
-    pub fn new(id: u64, plan: &Plan, start: Watermark, terms: &Terms) -> Self {
+    pub fn new(id: u64, plan: &Plan, start: Watermark, lender: Option<(NodeId, SpanId)>, terms: &Terms) -> Self {
         Self {
             routes: Routes::default(),
             accounts: Accounts { memory: terms.memory.clone(), waiting: Budget::new(usize::MAX) },
             reader: plan.source.reader(),
+            lender: lender.map(|(node, span)| Lender { node, span, asked: None }),
             link: Link { node: terms.node, run: plan.run.number, intake: id, attempt: 0 },
             tables: Arc::new([]),
             spans: 0,
@@ -84,6 +99,9 @@ impl Intake {
     pub fn feed(&mut self, routes: Routes, spans: usize, standbys: usize, out: &mut Vec<Effect>) {
         let old = std::mem::replace(&mut self.tables, routes.tables());
         (self.routes, self.spans, self.standbys) = (routes, spans, standbys);
+        if self.lender.is_some() && !self.feeds_writers() {
+            return;
+        }
         if self.link.attempt == 0 || self.tables.iter().any(|table| old.binary_search(table).is_err()) {
             self.subscribe(out);
         } else if self.tables.len() < old.len() {
@@ -139,6 +157,9 @@ impl Intake {
             return Transit::Starved(error.clone());
         }
         let resolved = self.watermark.position;
+        if self.is_initializing() {
+            return Transit::Filling(resolved);
+        }
         let at_head = self.standing.as_ref().is_some_and(|standing| resolved >= standing.head.position);
         Transit::Standby { resolved, live: at_head && self.stage().is_none() }
     }
@@ -148,7 +169,7 @@ impl Intake {
         let rate = super::gauge::rate(std::mem::take(&mut self.unreported), period);
         let standing = self.standing.as_ref().filter(|_| self.is_catching_up())?;
         let stage = match self.room {
-            Room::Detached(_) => CatchUpStage::Detached,
+            Room::Detached(_) | Room::Paused => CatchUpStage::Detached,
             _ if standing.live.is_none() || standing.fault.is_some() => CatchUpStage::Waiting,
             Room::Paced | Room::Throttled => CatchUpStage::Throttled,
             Room::Free | Room::Soon => CatchUpStage::Reading,
@@ -161,6 +182,7 @@ impl Intake {
     }
 
     fn subscribe(&mut self, out: &mut Vec<Effect>) {
+        self.lender = None;
         self.link.attempt += 1;
         (self.serving, self.blocks, self.bytes) = (None, 0, 0);
         self.limit = self.credit();
@@ -198,13 +220,46 @@ impl Intake {
         if !self.follows(link, count, out) {
             return None;
         }
-        let before = self.watermark.clone();
         self.blocks += 1;
         self.bytes += block.weight() as u64;
         self.unreported += block.weight() as u64;
+        Some(self.advance(block))
+    }
+
+    /// Counts a block as received, and returns the watermark that it follows.
+    pub fn advance(&mut self, block: &Block) -> Watermark {
+        let before = self.watermark.clone();
         self.cursor = self.cursor.max(block.outline().end());
         self.watermark.advance(block.watermark());
-        Some(before)
+        before
+    }
+
+    /// Whether this is the loan that it has asked for.
+    pub fn awaits(&self, link: Link, after: Version) -> bool {
+        self.lender.as_ref().is_some_and(|lender| lender.asked.is_some()) && (link, after) == (self.link, self.cursor)
+    }
+
+    pub fn answered(&mut self, more: bool, out: &mut Vec<Effect>) {
+        match self.lender.as_mut().filter(|_| more) {
+            Some(lender) => lender.asked = None,
+            None => self.subscribe(out),
+        }
+    }
+
+    pub fn tick(&mut self, out: &mut Vec<Effect>) {
+        let Some(ticks) = self.lender.as_mut().and_then(|lender| lender.asked.as_mut()) else { return };
+        *ticks += 1;
+        if *ticks >= LOAN_TICKS.1 {
+            self.subscribe(out);
+        } else if ticks.is_multiple_of(LOAN_TICKS.0) {
+            self.borrow(out);
+        }
+    }
+
+    fn borrow(&mut self, out: &mut Vec<Effect>) {
+        let Some(Lender { node, span, asked }) = &mut self.lender else { return };
+        asked.get_or_insert(0);
+        out.push(Effect::Store(node.store(), ToStore::Borrow { link: self.link, span: *span, after: self.cursor }));
     }
 
     pub fn hear(&mut self, link: Link, count: Count, standing: Standing, out: &mut Vec<Effect>) {
@@ -224,15 +279,21 @@ impl Intake {
         match self.room {
             Room::Free => self.window,
             Room::Paced => 1,
-            Room::Throttled | Room::Soon | Room::Detached(_) => 0,
+            Room::Throttled | Room::Soon | Room::Detached(_) | Room::Paused => 0,
         }
     }
 
     /// Tops the credit up once half of it is used. A probe is sent in any case.
     pub fn grant(&mut self, room: Room, probe: bool, out: &mut Vec<Effect>) {
-        let is_detached = |room| matches!(room, Room::Detached(_));
+        let is_detached = |room| matches!(room, Room::Detached(_) | Room::Paused);
         let (was_detached, detached) = (is_detached(std::mem::replace(&mut self.room, room)), is_detached(room));
         let credit = self.credit();
+        match &self.lender {
+            Some(_) if detached => self.subscribe(out),
+            Some(Lender { asked: None, .. }) if credit > 0 => return self.borrow(out),
+            Some(_) => return,
+            None => {}
+        }
         let top_up = credit > 0 && self.limit <= self.bytes + credit / 2;
         if top_up {
             self.limit = self.bytes + credit;

@@ -8,6 +8,7 @@ mod gauge;
 mod handout;
 mod holdings;
 mod intake;
+mod loan;
 mod queue;
 mod report;
 mod route;
@@ -18,6 +19,7 @@ mod subscription;
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::io;
+use std::sync::Arc;
 use std::time::Duration;
 
 use admission::Admission;
@@ -28,9 +30,10 @@ pub(crate) use segments::{Disk, Location, Medium};
 use subscription::Subscription;
 
 use crate::actor::{Address, Budget, Permit, Time};
-use crate::change::{SpanId, Version};
+use crate::change::{Outline, SpanId, Version};
 use crate::protocol::{
-    LEASE_TICKS, Link, NodeId, Progress, REPEAT_TICKS, Round, ToDispatcher, ToManager, ToReader, ToScheduler, ToStore,
+    Flow, LEASE_TICKS, Link, Loan, NodeId, Progress, REPEAT_TICKS, Round, ToDispatcher, ToManager, ToReader,
+    ToScheduler, ToStore,
 };
 
 /// How long the disk is left alone after a write has failed.
@@ -39,6 +42,13 @@ const DISK_REST_TICKS: u32 = 50;
 /// What the store asks of its actor.
 pub(crate) enum Effect {
     Reader(Address<ToReader>, ToReader),
+    Store(Address<ToStore>, ToStore),
+    /// Send the loan, with this block from the disk.
+    Lend {
+        loan: Loan,
+        outline: Arc<Outline>,
+        location: Location,
+    },
     Manager(Address<ToManager>, ToManager),
     Dispatcher(Address<ToDispatcher>, ToDispatcher),
     Scheduler(ToScheduler),
@@ -119,25 +129,34 @@ impl Store {
             ToStore::Hold { assignment: crate::protocol::Assignment { plan, .. }, .. } => {
                 self.subscriptions
                     .entry(plan.run.number)
-                    .or_insert_with(|| Subscription::new(fresh(), plan.clone(), now));
+                    .or_insert_with(|| Subscription::new(fresh(), self.terms.node, plan.clone(), now));
                 plan.run.number
             }
             ToStore::Release { run } => return self.release(*run, out),
-            ToStore::Append { link, .. } | ToStore::Standing { link, .. } | ToStore::Lost { link } => link.run,
+            &ToStore::Borrow { link, span, after } => {
+                return match self.subscriptions.get(&link.run) {
+                    Some(subscription) => subscription.lend(link, span, after, self.terms.window / 2, out),
+                    None => out.push(Effect::Store(link.node.store(), ToStore::Lent(Loan::refused(link, after)))),
+                };
+            }
+            ToStore::Append { link, .. }
+            | ToStore::Standing { link, .. }
+            | ToStore::Lost { link }
+            | ToStore::Lent(Loan { link, .. }) => link.run,
             ToStore::Open { round, .. } | ToStore::Ack { round, .. } | ToStore::Close { round } => round.run,
         };
         let Some(subscription) = self.subscriptions.get_mut(&run) else { return };
         let asked = matches!(mail, ToStore::Hold { .. });
         subscription.now = now;
         match mail {
-            ToStore::Hold { assignment, reached, draining, sink_failing } => {
+            ToStore::Hold { assignment, reached, sink_failing } => {
                 (subscription.silent_ticks, subscription.sink_failing) = (0, sink_failing);
-                subscription.draining |= draining;
                 if assignment.version > subscription.version {
                     subscription.assign(&assignment, reached.as_ref(), &self.terms, fresh, out);
                 }
             }
-            ToStore::Release { .. } => {}
+            ToStore::Release { .. } | ToStore::Borrow { .. } => {}
+            ToStore::Lent(loan) => subscription.borrowed(loan, out),
             ToStore::Append { link, count, block } => {
                 let weight = block.weight();
                 if subscription.append(link, count, block, out) {
@@ -163,7 +182,7 @@ impl Store {
         let mut reading = Reading { period, busy, ..Reading::default() };
         self.subscriptions.values_mut().for_each(|subscription| reading.collect(&mut subscription.tally));
         self.gauge.push(reading);
-        let catching_up = self.intakes().any(Intake::is_catching_up);
+        let catching_up = self.running().flat_map(|it| it.intakes.values()).any(Intake::is_catching_up);
         self.admission.tick(&reading, &self.gauge.total(), catching_up);
 
         self.disk_rest = self.disk_rest.saturating_sub(1);
@@ -177,6 +196,7 @@ impl Store {
             }
             subscription.now = now;
             subscription.hand_out(out);
+            subscription.intakes.values_mut().for_each(|intake| intake.tick(out));
             if repeat {
                 subscription.join_intakes(out);
             }
@@ -221,6 +241,11 @@ impl Store {
         self.subscriptions.keys().copied().collect()
     }
 
+    /// The subscriptions that are not paused.
+    fn running(&self) -> impl Iterator<Item = &Subscription> {
+        self.subscriptions.values().filter(|subscription| subscription.flow != Flow::Paused)
+    }
+
     fn intakes(&self) -> impl Iterator<Item = &Intake> {
         self.subscriptions.values().flat_map(|subscription| subscription.intakes.values())
     }
@@ -236,7 +261,8 @@ impl Store {
         let Some(subscription) = self.subscriptions.get_mut(&run) else { return };
         subscription.hand_out(out);
         if subscription.has_news() || asked {
-            let progress = Progress { subscription: subscription.number, heartbeat: subscription.heartbeat() };
+            let (heartbeat, stalled) = (subscription.heartbeat(), subscription.stalled());
+            let progress = Progress { subscription: subscription.number, heartbeat, stalled };
             out.push(Effect::Manager(self.terms.node.manager(&subscription.plan.run), ToManager::Progress(progress)));
         }
         self.spill(out);
@@ -245,7 +271,7 @@ impl Store {
 
     fn grant(&mut self, run: u64, probe: bool, out: &mut Vec<Effect>) {
         let Some(subscription) = self.subscriptions.get(&run) else { return };
-        let rooms: Vec<_> = subscription.intakes.values().map(|intake| self.room(intake)).collect();
+        let rooms: Vec<_> = subscription.intakes.values().map(|intake| self.room(intake, subscription.flow)).collect();
         let Some(subscription) = self.subscriptions.get_mut(&run) else { return };
         for (intake, room) in subscription.intakes.values_mut().zip(rooms) {
             if matches!(room, Room::Detached(_)) && room != intake.room() {
@@ -256,7 +282,10 @@ impl Store {
         }
     }
 
-    fn room(&self, intake: &Intake) -> Room {
+    fn room(&self, intake: &Intake, flow: Flow) -> Room {
+        if flow == Flow::Paused && intake.is_catching_up() {
+            return Room::Paused;
+        }
         let (memory, disk, backlog) = (&self.terms.memory, self.disk.bytes(), intake.backlog());
         let memory_full = memory.used() >= memory.limit();
         // Those above the average stop short of the cap, which leaves the others room for a hiccup.

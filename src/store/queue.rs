@@ -64,7 +64,7 @@ impl Entry {
         matches!(self.body, Body::Memory { writing: false, .. })
     }
 
-    fn block(&self) -> Option<Block> {
+    pub fn block(&self) -> Option<Block> {
         let Body::Memory { bytes, .. } = &self.body else { return None };
         Some(Block::from_parts(self.outline.clone(), bytes.clone()))
     }
@@ -81,20 +81,25 @@ pub(super) struct Queue {
     /// The span has been given every change up to here.
     cursor: Version,
     /// The sink has every change up to here for good, and never gets one again.
-    settled: Version,
+    settled: Watermark,
 }
 
 impl Queue {
-    pub fn new(start: Version) -> Self {
-        Self { entries: VecDeque::new(), acked: 0, handed: 0, cursor: start, settled: start }
+    pub fn new(start: Watermark) -> Self {
+        Self { entries: VecDeque::new(), acked: 0, handed: 0, cursor: start.end(), settled: start }
     }
 
     pub fn cursor(&self) -> Version {
         self.cursor
     }
 
-    pub fn settled(&self) -> Version {
-        self.settled
+    pub fn settled(&self) -> &Watermark {
+        &self.settled
+    }
+
+    /// The blocks that reach beyond `version`.
+    pub fn after(&self, version: Version) -> impl ExactSizeIterator<Item = &Entry> + Clone {
+        self.entries.range(self.entries.partition_point(|entry| entry.outline.end() <= version)..)
     }
 
     pub fn is_empty(&self) -> bool {
@@ -142,8 +147,9 @@ impl Queue {
 
     /// Somebody has delivered all up to `start`. Nothing may be in flight.
     pub fn skip_to(&mut self, start: &Watermark) {
-        (self.settled, self.cursor) = (self.settled.max(start.end()), self.cursor.max(start.end()));
-        while self.entries.pop_front_if(|entry| entry.outline.end() <= self.settled).is_some() {
+        self.settled.advance(start);
+        self.cursor = self.cursor.max(start.end());
+        while self.entries.pop_front_if(|entry| entry.outline.end() <= self.settled.end()).is_some() {
             (self.acked, self.handed) = (self.acked.saturating_sub(1), self.handed.saturating_sub(1));
         }
         self.entries
@@ -158,10 +164,10 @@ impl Queue {
             self.entries.get(self.acked).filter(|e| self.has_in_flight() && e.outline.end() <= through)
         {
             each(entry);
-            self.settled = self.settled.max(entry.outline.watermark.end());
+            self.settled.advance(&entry.outline.watermark);
             self.acked += 1;
         }
-        while self.acked > 0 && self.entries.pop_front_if(|entry| entry.outline.end() <= self.settled).is_some() {
+        while self.acked > 0 && self.entries.pop_front_if(|entry| entry.outline.end() <= self.settled.end()).is_some() {
             self.acked -= 1;
             self.handed -= 1;
         }

@@ -5,13 +5,13 @@ use super::gauge::rate;
 use super::intake::Room;
 use super::subscription::Subscription;
 use crate::actor::Time;
-use crate::protocol::{Mode, NodeStatus, SpanTraffic, ToScheduler};
+use crate::protocol::{Flow, Mode, NodeStatus, SpanTraffic, ToScheduler};
 
 impl Store {
     pub(super) fn load(&mut self, now: Time) -> NodeStatus {
         let (second, period) = (self.gauge.total(), now.saturating_sub(std::mem::replace(&mut self.reported, now)));
         let mut catch_ups = Vec::new();
-        for Subscription { plan, intakes, .. } in self.subscriptions.values_mut() {
+        for Subscription { plan, intakes, .. } in self.subscriptions.values_mut().filter(|it| it.flow != Flow::Paused) {
             catch_ups.extend(intakes.values_mut().filter_map(|intake| intake.report(&plan.run.changefeed, period)));
         }
         let changefeeds = |test: &dyn Fn(&Subscription) -> bool| {
@@ -32,7 +32,9 @@ impl Store {
             disk_failing: self.disk_rest > 1,
             initializing: self.intakes().filter(|intake| intake.is_initializing()).count(),
             catch_ups,
-            detached: changefeeds(&|s| s.intakes.values().any(|intake| matches!(intake.room(), Room::Detached(_)))),
+            detached: changefeeds(&|s| {
+                s.flow != Flow::Paused && s.intakes.values().any(|intake| matches!(intake.room(), Room::Detached(_)))
+            }),
             sink_latency: second.sink_latency,
             sink_errors: changefeeds(&|subscription| subscription.sink_failing),
             ..NodeStatus::idle(self.terms.node)

@@ -1,10 +1,12 @@
 //! One span in the store: its duty, its queue, and the Dispatcher that it is handed to.
 
 use super::holdings::Holdings;
+use super::intake::Intake;
 use super::queue::{Accounts, Queue};
-use crate::actor::{Address, Permit};
-use crate::change::{Block, Change, Version, Watermark};
+use crate::actor::{Address, Permit, Time};
+use crate::change::{Block, Change, NodeId, Version, Watermark};
 use crate::protocol::{Duty, Mode, Round, ToDispatcher};
+use crate::sink::Takeover;
 
 pub(super) struct Consumer {
     pub round: Round,
@@ -19,7 +21,9 @@ pub(super) struct SpanState {
     pub queue: Queue,
     pub held: Holdings,
     pub consumer: Option<Consumer>,
-    /// It was activated in a move, and the sink has not opened it yet.
+    /// Since when it has waited for the sink without an acknowledgement.
+    pub stalled_since: Option<Time>,
+    /// It was taken over from another writer, and the sink has not opened it yet.
     pub opening: bool,
     /// It has said that it stopped.
     pub stopped: bool,
@@ -31,9 +35,20 @@ pub(super) struct SpanState {
 
 impl SpanState {
     pub fn new(duty: Duty, intake: u64) -> Self {
-        let queue = Queue::new(duty.start.end());
+        let queue = Queue::new(duty.start.clone());
         let held = Holdings::default();
-        Self { duty, intake, queue, held, consumer: None, opening: false, stopped: false, blocked: None, key: None }
+        Self {
+            duty,
+            intake,
+            queue,
+            held,
+            consumer: None,
+            stalled_since: None,
+            opening: false,
+            stopped: false,
+            blocked: None,
+            key: None,
+        }
     }
 
     /// Blocks a part of a split table before a block with a change that only the whole table can deliver.
@@ -68,12 +83,26 @@ impl SpanState {
 
     /// The block without what the sink has already, from this writer or from earlier ones.
     pub fn undelivered(&self, block: Block) -> Block {
-        self.held.rest_of(block.after(self.queue.settled()))
+        self.held.rest_of(block.after(self.queue.settled().end()))
     }
 
     /// What holds its checkpoint below its intake's watermark.
     pub fn hold(&self) -> Option<&Watermark> {
         self.queue.checkpoint().or(self.blocked.as_ref().map(|(before, _)| before))
+    }
+
+    /// It has been given all its changes up to here.
+    pub fn reach<'a>(&'a self, intake: &'a Intake) -> &'a Watermark {
+        self.blocked.as_ref().map_or(intake.watermark(), |(before, _)| before)
+    }
+
+    /// What the next writer must assume, now that `node` has nothing in flight.
+    pub fn takeover(&self, node: NodeId) -> Takeover {
+        match self.consumer {
+            Some(_) if !self.queue.is_mid_transaction() => Takeover::Clean,
+            Some(_) => Takeover::from([]),
+            None => Takeover::from(self.duty.takeover.rivals().iter().filter(|_| self.opening).copied().chain([node])),
+        }
     }
 
     pub fn is_in_flight(&self) -> bool {

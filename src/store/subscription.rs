@@ -13,15 +13,17 @@ use super::route::Routes;
 use super::span::SpanState;
 use super::{Effect, Now};
 use crate::actor::Budget;
-use crate::change::{Block, Epoch, Position, SpanId, Version, Watermark};
-use crate::protocol::{Assignment, Count, Duty, Heartbeat, Link, Mode, Plan, Stage, Transit};
+use crate::change::{Block, Epoch, NodeId, SpanId, Version, Watermark};
+use crate::protocol::{Assignment, Count, Duty, Flow, Heartbeat, Link, Mode, Plan, Stage, Stop, Transit};
+use crate::sink::Takeover;
 
 pub(super) struct Subscription {
     /// Tells this subscription from an earlier one of the same run.
     pub number: u64,
     pub plan: Arc<Plan>,
     pub version: Epoch,
-    pub draining: bool,
+    node: NodeId,
+    pub flow: Flow,
     pub sink_failing: bool,
     pub silent_ticks: u32,
     pub now: Now,
@@ -52,11 +54,12 @@ pub(super) struct Subscription {
 }
 
 impl Subscription {
-    pub fn new(number: u64, plan: Arc<Plan>, now: Now) -> Self {
+    pub fn new(number: u64, node: NodeId, plan: Arc<Plan>, now: Now) -> Self {
         Self {
             number,
             version: Epoch::default(),
-            draining: false,
+            node,
+            flow: Flow::Writing,
             sink_failing: false,
             silent_ticks: 0,
             now,
@@ -88,9 +91,9 @@ impl Subscription {
         mut fresh: impl FnMut() -> u64,
         out: &mut Vec<Effect>,
     ) {
-        let (mut old, mut opened) = (std::mem::take(&mut self.spans), BTreeMap::<Position, u64>::new());
+        let (mut old, mut opened) = (std::mem::take(&mut self.spans), BTreeMap::new());
         let known = self.checkpoint.take().map(|checkpoint| (self.version, checkpoint));
-        self.version = assignment.version;
+        (self.version, self.flow) = (assignment.version, assignment.flow);
         for duty in assignment.duties.iter() {
             let mut duty = duty.clone();
             for (version, checkpoint) in reached.into_iter().chain(&known) {
@@ -104,15 +107,19 @@ impl Subscription {
                 self.checkpoint = Some(duty.start.clone());
             }
             let before = old.remove(&duty.span.id).filter(|state| state.duty.tenure == duty.tenure);
-            let opening = before.as_ref().is_some_and(|state| state.opening || state.duty.mode == Mode::Standby);
+            let opening = match &before {
+                Some(state) if state.duty.epoch == duty.epoch => state.opening,
+                _ => duty.takeover == Takeover::Clean || !duty.takeover.rivals().is_empty(),
+            } || before.as_ref().is_some_and(|state| state.duty.mode == Mode::Standby);
             let mut state = before.and_then(|state| self.carry_over(state, &duty)).unwrap_or_else(|| {
-                let intake = *opened.entry(duty.start.position).or_insert_with(&mut fresh);
-                let new = || Intake::new(intake, &self.plan, duty.start.clone(), terms);
+                let lender = duty.lender.filter(|_| duty.mode == Mode::Standby);
+                let intake = *opened.entry((duty.start.position, lender)).or_insert_with(&mut fresh);
+                let new = || Intake::new(intake, &self.plan, duty.start.clone(), lender, terms);
                 self.intakes.entry(intake).or_insert_with(new);
                 SpanState::new(duty.clone(), intake)
             });
             state.held.learn(&duty.span, duty.delivered.iter().cloned());
-            state.opening = opening && duty.mode == Mode::Active;
+            state.opening = opening && duty.mode != Mode::Standby;
             self.spans.insert(duty.span.id, state);
         }
         self.reindex(out);
@@ -123,8 +130,10 @@ impl Subscription {
         let intake = self.intakes.get(&state.intake)?;
         if duty.epoch != state.duty.epoch || duty.mode == Mode::Standby {
             state.dismiss(&intake.accounts);
-            let has = state.blocked.as_ref().map_or(intake.watermark(), |(before, _)| before);
-            if has.position < duty.start.position {
+            // What a lender had delivered must come again if it has since gone back before that.
+            let activated = state.duty.mode == Mode::Standby && duty.mode != Mode::Standby;
+            let too_late = activated && state.queue.settled().position > duty.start.position;
+            if too_late || state.reach(intake).position < duty.start.position {
                 return None;
             }
             state.queue.skip_to(&duty.start);
@@ -186,17 +195,24 @@ impl Subscription {
     pub fn append(&mut self, link: Link, count: Count, block: Block, out: &mut Vec<Effect>) -> bool {
         let Some(intake) = self.intakes.get_mut(&link.intake) else { return false };
         let Some(before) = intake.accept(link, count, &block, out) else { return false };
-        let (watermark, catching_up) = (block.watermark().clone(), intake.is_catching_up());
+        let catching_up = intake.is_catching_up();
         if !block.is_empty() {
             *(if catching_up { &mut self.tally.history_in } else { &mut self.tally.live_in }) += block.weight() as u64;
         }
+        self.distribute(link.intake, block, before);
+        catching_up
+    }
+
+    /// Queues a block that an intake has received after the watermark `before`.
+    pub fn distribute(&mut self, id: u64, block: Block, before: Watermark) {
+        let (Some(intake), watermark) = (self.intakes.get(&id), block.watermark().clone()) else { return };
         let mut parts = intake.routes.split(block, &before, self.plan.target.map(Version::end_of), &mut self.spans);
         for span in self.parts.iter().filter(|span| self.spans.get(span).is_some_and(|state| state.blocked.is_some())) {
             self.transit.insert(*span);
             self.unfinished.remove(span);
         }
         for span in &self.unfinished {
-            let ends = |state: &SpanState| state.intake == link.intake && state.queue.cursor() < watermark.end();
+            let ends = |state: &SpanState| state.intake == id && state.queue.cursor() < watermark.end();
             if self.spans.get(span).is_some_and(ends) {
                 parts.entry(*span).or_insert_with(|| Block::empty(watermark.clone()));
             }
@@ -208,7 +224,6 @@ impl Subscription {
             self.ready.insert(span);
             set(&mut self.unfinished, span, part.outline().is_open());
         }
-        catching_up
     }
 
     pub fn busy_spans(&self) -> impl Iterator<Item = (SpanId, &SpanState)> {
@@ -216,7 +231,9 @@ impl Subscription {
     }
 
     fn is_drained(&self) -> bool {
-        self.draining && self.in_flight.is_empty() && !self.busy_spans().any(|(_, state)| state.owes_transaction())
+        self.flow == Flow::Draining
+            && self.in_flight.is_empty()
+            && !self.busy_spans().any(|(_, state)| state.owes_transaction())
     }
 
     /// Whether somebody is waiting to hear of the subscription's state, which has just changed.
@@ -240,7 +257,12 @@ impl Subscription {
                     state.stopped = true;
                     let mut at = state.hold().unwrap_or(intake.watermark()).clone();
                     self.checkpoint.iter().for_each(|checkpoint| at.advance(checkpoint));
-                    Some(Transit::Stopped(up_to_target(&self.plan, at)))
+                    let at = up_to_target(&self.plan, at);
+                    Some(Transit::Stopped(Stop {
+                        held: state.held.beyond(at.end()),
+                        at,
+                        takeover: state.takeover(self.node),
+                    }))
                 }
                 Mode::Active if state.opening => Some(Transit::Opening),
                 Mode::Active => state.blocked.as_ref().map(|(_, reason)| Transit::Blocked(reason.clone())),
@@ -253,7 +275,7 @@ impl Subscription {
     pub fn heartbeat(&mut self) -> Heartbeat {
         let holding = self.busy.iter().chain(&self.transit).filter_map(|span| Some((*span, self.spans.get(span)?)));
         let spans = holding.filter(|(_, state)| state.duty.mode != Mode::Standby).filter_map(|(span, state)| {
-            let moving = state.duty.mode == Mode::Stopping || state.opening || state.queue.checkpoint().is_none();
+            let moving = state.duty.mode == Mode::Stopping || state.queue.checkpoint().is_none();
             Some((state.hold()?, Some((if moving { Stage::Move } else { Stage::Sink }, Some(span)))))
         });
         let counted = || self.intakes.values().filter(|intake| intake.feeds_writers());

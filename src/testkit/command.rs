@@ -56,6 +56,7 @@ pub(super) struct Cluster {
     pub disk: usize,
     pub capacity: Option<u64>,
     pub sample: Option<Duration>,
+    pub retention: Option<Duration>,
     pub admission: bool,
 }
 
@@ -66,6 +67,8 @@ pub(super) struct Feed {
     pub ordering: Option<Ordering>,
     pub quota: Option<usize>,
     pub ack: Duration,
+    pub patience: Duration,
+    pub exactly_once: bool,
     pub settings: String,
 }
 
@@ -94,6 +97,7 @@ pub(super) enum Topic {
     Spans,
     Moves,
     Refusals,
+    Faults,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -209,6 +213,7 @@ impl Command {
                     ("spans", Topic::Spans),
                     ("moves", Topic::Moves),
                     ("refusals", Topic::Refusals),
+                    ("faults", Topic::Faults),
                 ];
                 Self::Show(one_of("topic", &topics)(words.word("the topic")?)?)
             }
@@ -221,7 +226,16 @@ impl Command {
 
 impl Default for Cluster {
     fn default() -> Self {
-        Self { nodes: 3, seed: 0, memory: 16 << 20, disk: 1 << 30, capacity: None, sample: None, admission: true }
+        Self {
+            nodes: 3,
+            seed: 0,
+            memory: 16 << 20,
+            disk: 1 << 30,
+            capacity: None,
+            sample: None,
+            retention: None,
+            admission: true,
+        }
     }
 }
 
@@ -235,6 +249,7 @@ impl Cluster {
             disk: words.option("disk", bytes)?.unwrap_or(default.disk),
             capacity: words.option("capacity", bytes)?.map(|capacity| capacity as u64),
             sample: words.option("sample", duration)?,
+            retention: words.option("retention", duration)?,
             admission: words.option("admission", one_of("value", &SWITCH))?.unwrap_or(default.admission),
         })
     }
@@ -249,7 +264,9 @@ fn tables(names: &str) -> Result<Vec<Arc<str>>> {
 
 impl Feed {
     fn parse(words: &mut Words<'_>) -> Result<Self> {
-        let mut settings = "[scheduler]\n".to_owned();
+        let retry =
+            words.option("retry-limit", duration)?.map(|it| format!("sink.retry-limit = \"{}ms\"\n", it.as_millis()));
+        let mut settings = retry.unwrap_or_default() + "[scheduler]\n";
         for key in ["move-deadline", "switch-deadline"] {
             settings.extend(words.option(key, duration)?.map(|limit| format!("{key} = \"{}ms\"\n", limit.as_millis())));
         }
@@ -265,6 +282,8 @@ impl Feed {
             ordering: words.option("ordering", one_of("ordering", &orderings))?,
             quota: words.option("quota", bytes)?,
             ack: words.option("ack", duration)?.unwrap_or_default(),
+            patience: words.option("patience", duration)?.unwrap_or(Duration::from_secs(10)),
+            exactly_once: words.option("exactly-once", one_of("value", &SWITCH))?.unwrap_or(false),
             settings,
         })
     }

@@ -57,6 +57,7 @@ pub(super) struct Delivery {
     pub tables: BTreeMap<TableId, Rows>,
     pub changes: usize,
     pub repeats: usize,
+    pub exactly_once: bool,
     writers: Vec<Writer>,
     chains: Vec<Chain>,
     acked: Vec<bool>,
@@ -183,7 +184,7 @@ impl Delivery {
         chain.applied += 1;
         if entry.nth < chain.arrived {
             self.repeats += 1;
-            return Ok(());
+            return Check::ExactlyOnce.demand(!self.exactly_once, || format!("{} got {change} again", name(lease)));
         }
         chain.arrived += 1;
         self.changes += 1;

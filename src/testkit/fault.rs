@@ -68,7 +68,7 @@ pub(super) struct Fault {
 }
 
 /// The node in an actor's name, such as `store/n2`.
-pub(super) fn node_of(actor: &str) -> Option<NodeId> {
+fn node_of(actor: &str) -> Option<NodeId> {
     let (role, rest) = actor.split_once("/n")?;
     let number = rest.split_once('/').map_or(rest, |(number, _)| number);
     matches!(role, "node" | "store" | "manager" | "dispatcher").then(|| number.parse().ok().map(NodeId))?
@@ -207,14 +207,14 @@ impl Faults {
         })
     }
 
-    pub fn judge(&mut self, sent: &Sent<'_>, now: impl Fn() -> Time) -> Fate {
+    pub fn judge(&mut self, sent: &Sent<'_>, now: Time) -> Fate {
         if sent.local {
             return Fate::Deliver;
         }
         if !self.armed.is_empty()
             && let Some(ToMove::View(view)) = sent.mail()
         {
-            self.spring(sent.to, view.step, &view.to, now());
+            self.spring(sent.to, view.step, &view.to, now);
         }
         let subscribing = match sent.mail() {
             Some(ToReader::Subscribe { link, .. }) => Some(link.intake),

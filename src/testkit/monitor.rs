@@ -65,6 +65,7 @@ impl Monitor {
     }
 
     pub fn check(&mut self, runtime: &Runtime) -> Verdict {
+        self.spy.storm.lock().take().map_or(Ok(()), |storm| Err(Check::Convergence.fails(storm)))?;
         // Read before the facts are taken, so that every acknowledgement behind a checkpoint is among them.
         let statuses = runtime.changefeeds();
         let facts = std::mem::take(&mut *self.spy.facts.lock());

@@ -7,7 +7,8 @@ use super::scenario::Scenario;
 const STEPS: [&str; 5] = ["place", "prepare", "hand-over", "activate", "release"];
 const ACTORS: [&str; 9] =
     ["coordinator", "scheduler", "maintainer", "move", "reader", "node", "store", "manager", "dispatcher"];
-const KINDS: [&str; 8] = ["Heartbeat", "Assign", "Holding", "Renew", "Order", "View", "Append", "Subscribe"];
+const KINDS: [&str; 10] =
+    ["Lent", "Turn", "Heartbeat", "Assign", "Holding", "Renew", "Order", "View", "Append", "Subscribe"];
 
 struct Author {
     random: Rng,
@@ -41,7 +42,10 @@ impl Author {
 
     fn write(mut self, seed: u64) -> Vec<String> {
         let (nodes, disk) = (self.nodes, self.pick(&["64KiB", "1MiB"]));
-        let mut lines = vec![format!("cluster nodes={nodes} seed={seed} memory=64KiB disk={disk} sample=200ms")];
+        let retention = self.pick(&["0s", "1s", "1m"]);
+        let mut lines = vec![format!(
+            "cluster nodes={nodes} seed={seed} memory=64KiB disk={disk} sample=200ms retention={retention}"
+        )];
         self.feeds.push(("a", self.random.choice([&["t1"][..], &["t1", "t2"]]).unwrap_or_default()));
         if self.one_in(3) {
             self.feeds.push(("b", &["t1", "t3"]));
@@ -52,9 +56,11 @@ impl Author {
             let deadlines =
                 self.pick(&["move-deadline=1s switch-deadline=500ms", "move-deadline=2s switch-deadline=1s"]);
             let balance = self.pick(&["", " balance-score-threshold=1 min-balance-traffic=1"]);
-            let tables = tables.join(",");
+            let recovery = self.pick(&["", " patience=500ms", " patience=500ms retry-limit=1s", " retry-limit=3s"]);
+            let (tables, once) = (tables.join(","), self.pick(&["on", "off"]));
             lines.push(format!(
-                "feed {id} tables={tables} ordering={ordering} ack={ack}ms quota={quota} {deadlines}{balance}"
+                "feed {id} tables={tables} ordering={ordering} ack={ack}ms quota={quota} exactly-once={once} \
+                 {deadlines}{balance}{recovery}"
             ));
         }
         let mut tables: Vec<_> = self.feeds.iter().flat_map(|(_, tables)| tables.iter().copied()).collect();
@@ -96,7 +102,8 @@ impl Author {
                 self.nodes += 1;
                 "add-node".to_owned()
             }
-            33 => format!("pause {feed}"),
+            33 if self.one_in(2) => format!("pause {feed}"),
+            33 => format!("pause {feed}\nrun {}ms\nresume {feed}", self.pick(&[10, 300, 1200])),
             34 => format!("resume {feed}"),
             35 => format!("write {table} rows=1 mix=truncates"),
             36 => format!("write {table} rows=30 mix=all"),

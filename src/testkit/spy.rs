@@ -12,15 +12,17 @@ use async_trait::async_trait;
 use parking_lot::Mutex;
 
 use super::delivery::Fact;
-use super::fault::{Faults, SinkHarm, node_of};
+use super::fault::{Faults, SinkHarm};
 use super::journal::Seen;
-use crate::actor::{AckedPrefix, Clock, Fate, Permit, Sent};
-use crate::change::{Epoch, Held, Op, Packer, SpanId, TableId, Version, Watermark};
+use crate::actor::{AckedPrefix, Clock, Fate, Permit, Sent, Time};
+use crate::change::{Held, Op, Packer, Position, TableId, Version, Watermark};
 use crate::config::Ordering;
 use crate::error::{Error, ErrorKind, Result};
-use crate::protocol::{Mode, NodeId, ToCoordinator, ToStore};
-use crate::sink::{Batch, Lease, Sink, SinkContext, SinkFactory};
+use crate::protocol::{NodeId, ToCoordinator};
+use crate::sink::{Batch, Lease, Sink, SinkContext, SinkFactory, Takeover};
 use crate::source::{Capture, ChangeStream, Chunk, ChunkRequest, Finding, ReadRequest, Source, TableInfo};
+
+const STORM: u32 = 1_000_000;
 
 pub(super) struct Spy {
     pub clock: Clock,
@@ -29,29 +31,35 @@ pub(super) struct Spy {
     pub facts: Mutex<Vec<(Option<Arc<str>>, Fact)>>,
     /// How far the journal has read. The source must keep the rest.
     pub journaled: Mutex<Watermark>,
-    /// For each changefeed, the longest that the built-in sink takes to acknowledge.
-    pub ack_delays: Mutex<BTreeMap<String, Duration>>,
-    whereabouts: Mutex<Whereabouts>,
+    /// Set if the actors have got into an endless exchange.
+    pub storm: Mutex<Option<String>>,
+    /// By changefeed.
+    pub targets: Mutex<BTreeMap<String, Target>>,
     /// The batches that the host's sinks hold.
     lent: Mutex<Vec<Weak<Loan>>>,
     random: Mutex<fastrand::Rng>,
     sinks_made: AtomicU64,
+    /// The time of the last message, and how many were sent at that time.
+    instant: Mutex<(Time, u32)>,
 }
 
-/// A sink is not told its node, so that is learned from what the managers ask of their stores.
-#[derive(Default)]
-struct Whereabouts {
-    leases: BTreeMap<(SpanId, Epoch), NodeId>,
-    versions: BTreeMap<(NodeId, u64), Epoch>,
-    /// The node whose manager spoke last, as one does just before it connects its sink.
-    last: Option<NodeId>,
+/// What the built-in sink writes to.
+#[derive(Clone, Default)]
+pub(super) struct Target {
+    /// The longest that it takes to acknowledge.
+    pub ack_delay: Duration,
+    pub patience: Option<Duration>,
+    /// If it promises exactly-once delivery: the last change written for each table and range of key hashes.
+    pub progress: Option<Arc<Mutex<Progress>>>,
 }
+
+type Progress = BTreeMap<(TableId, u32, u32), Version>;
 
 impl Spy {
     pub fn new(clock: Clock, faults: Faults, random: fastrand::Rng) -> Self {
-        let (facts, journaled, ack_delays, whereabouts, lent, sinks_made) = Default::default();
+        let (facts, journaled, storm, targets, lent, sinks_made, instant) = Default::default();
         let (faults, random) = (Mutex::new(faults), Mutex::new(random));
-        Self { clock, faults, facts, journaled, ack_delays, whereabouts, lent, random, sinks_made }
+        Self { clock, faults, facts, journaled, storm, targets, lent, random, sinks_made, instant }
     }
 
     fn tell(&self, changefeed: &Arc<str>, fact: Fact) {
@@ -59,21 +67,19 @@ impl Spy {
     }
 
     pub fn judge(&self, sent: &Sent<'_>) -> Fate {
-        if let Some(ToStore::Hold { assignment, .. }) = sent.mail()
-            && let Some(node) = node_of(sent.to)
-        {
-            let mut known = self.whereabouts.lock();
-            known.last = Some(node);
-            if known.versions.insert((node, assignment.plan.run.number), assignment.version) != Some(assignment.version)
-            {
-                let writing = assignment.duties.iter().filter(|duty| duty.mode != Mode::Standby);
-                known.leases.extend(writing.map(|duty| ((duty.span.id, duty.epoch), node)));
-            }
-        } else if let Some(ToCoordinator::Report { run, report }) = sent.mail() {
+        let (now, mut instant) = (self.clock.now(), self.instant.lock());
+        *instant = (now, if instant.0 == now { instant.1 + 1 } else { 0 });
+        // Virtual time stands still for as long as actors answer one another, so the run would never end.
+        if instant.1 >= STORM {
+            self.storm.lock().get_or_insert_with(|| format!("{STORM} messages at one instant, and then {sent:?}"));
+            return Fate::Drop;
+        }
+        drop(instant);
+        if let Some(ToCoordinator::Report { run, report }) = sent.mail() {
             let position = report.checkpoint.position;
             self.tell(&run.changefeed, Fact::Passed { what: "the Maintainer's checkpoint", position });
         }
-        self.faults.lock().judge(sent, || self.clock.now())
+        self.faults.lock().judge(sent, now)
     }
 }
 
@@ -119,6 +125,10 @@ impl Source for SpiedSource {
         self.1.release(if journaled.position < upto.position { &journaled } else { upto }).await
     }
 
+    async fn bytes_after(&self, positions: &[Position]) -> Result<Vec<u64>> {
+        self.1.bytes_after(positions).await
+    }
+
     async fn remove(&self) -> Result<()> {
         self.1.remove().await
     }
@@ -130,9 +140,9 @@ pub(super) struct SpiedSinks(pub Arc<Spy>, pub Option<Arc<dyn SinkFactory>>);
 impl SinkFactory for SpiedSinks {
     fn sink(&self, context: &SinkContext) -> Result<Arc<dyn Sink>> {
         let (spy, host) = (self.0.clone(), self.1.as_ref().map(|factory| factory.sink(context)).transpose()?);
-        let (number, node) = (spy.sinks_made.fetch_add(1, Relaxed), spy.whereabouts.lock().last);
-        let ack_delay = spy.ack_delays.lock().get(&context.changefeed).copied().unwrap_or_default();
-        Ok(Arc::new(SpiedSink { changefeed: context.changefeed.as_str().into(), number, node, ack_delay, host, spy }))
+        let (number, node) = (spy.sinks_made.fetch_add(1, Relaxed), context.node);
+        let target = spy.targets.lock().get(&context.changefeed).cloned().unwrap_or_default();
+        Ok(Arc::new(SpiedSink { changefeed: context.changefeed.as_str().into(), number, node, target, host, spy }))
     }
 }
 
@@ -141,7 +151,7 @@ struct SpiedSink {
     changefeed: Arc<str>,
     number: u64,
     node: Option<NodeId>,
-    ack_delay: Duration,
+    target: Target,
     host: Option<Arc<dyn Sink>>,
 }
 
@@ -150,9 +160,8 @@ type Loan = Mutex<Option<(Batch, AckedPrefix)>>;
 
 impl SpiedSink {
     /// Fails, panics or waits as the faults say, and gives how much later than usual the sink acknowledges.
-    async fn suffer(&self, lease: Option<&Lease>) -> Result<Duration> {
-        let holder = |lease: &Lease| self.spy.whereabouts.lock().leases.get(&(lease.span.id, lease.epoch)).copied();
-        let (node, eased) = (lease.and_then(holder).or(self.node), self.spy.faults.lock().eased.clone());
+    async fn suffer(&self) -> Result<Duration> {
+        let (node, eased) = (self.node, self.spy.faults.lock().eased.clone());
         loop {
             let (eased, harm) = (eased.notified(), self.spy.faults.lock().sink(&self.changefeed, node));
             match harm {
@@ -200,17 +209,23 @@ impl SpiedSink {
 #[async_trait]
 impl Sink for SpiedSink {
     async fn connect(&self) -> Result<()> {
-        self.suffer(None).await?;
+        self.suffer().await?;
         let Some(host) = &self.host else { return Ok(()) };
         host.connect().await
     }
 
     async fn open(&self, lease: &Lease) -> Result<Vec<Held>> {
         self.spy.tell(&self.changefeed, Fact::Opened { sink: self.number, lease: lease.clone() });
-        self.suffer(Some(lease)).await?;
-        let Some(host) = &self.host else { return Ok(Vec::new()) };
+        self.suffer().await?;
         self.recall_stale();
-        let held = host.open(lease).await?;
+        let held = match (&self.host, &self.target.progress) {
+            (Some(host), _) => host.open(lease).await?,
+            (None, Some(progress)) if lease.takeover != Takeover::Clean => {
+                let held = |(&(table, low, high), &through): (&_, &_)| Held { table, hashes: low..=high, through };
+                progress.lock().iter().map(held).collect()
+            }
+            (None, _) => Vec::new(),
+        };
         held.iter().for_each(|held| self.spy.tell(&self.changefeed, Fact::Held(held.clone())));
         Ok(held)
     }
@@ -219,10 +234,14 @@ impl Sink for SpiedSink {
     async fn write(&self, batch: Batch) -> Result<()> {
         let (lease, changes) = (batch.lease().clone(), batch.changes().map(Seen::from).collect::<Vec<_>>());
         let (span, op) = (lease.span.id, changes.first().map(|change| change.op));
+        if let Some(progress) = &self.target.progress {
+            let key = |change: &Seen| (change.table.id, *lease.span.hashes.start(), *lease.span.hashes.end());
+            progress.lock().extend(changes.iter().map(|change| (key(change), change.version)));
+        }
         let versions = changes.iter().map(|change| change.version).collect();
         self.spy.tell(&self.changefeed, Fact::Written { sink: self.number, lease, changes });
-        let lag = self.suffer(Some(batch.lease())).await?;
-        let delay = lag + self.ack_delay.mul_f64(self.spy.random.lock().f64());
+        let lag = self.suffer().await?;
+        let delay = lag + self.target.ack_delay.mul_f64(self.spy.random.lock().f64());
 
         let (spy, changefeed) = (self.spy.clone(), self.changefeed.clone());
         let finish = async move |batch: Option<Batch>| {
@@ -248,6 +267,17 @@ impl Sink for SpiedSink {
             Some(Op::Reset) => host.reset_table(copy).await,
             _ => host.write(copy).await,
         }
+    }
+
+    async fn checkpoint(&self, checkpoint: &Watermark) -> Result<()> {
+        self.spy
+            .tell(&self.changefeed, Fact::Passed { what: "the announced checkpoint", position: checkpoint.position });
+        let Some(host) = &self.host else { return Ok(()) };
+        host.checkpoint(checkpoint).await
+    }
+
+    fn patience(&self) -> Option<Duration> {
+        self.host.as_ref().map_or(self.target.patience, |host| host.patience())
     }
 
     fn ordering(&self) -> Ordering {

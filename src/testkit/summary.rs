@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::command::Topic;
 use super::monitor::Monitor;
-use crate::control::{ControlEvent, ControlEventKind};
+use crate::control::{ControlEvent, ControlEventKind, Fault};
 use crate::protocol::{MoveKind, MoveOutcome, MoveStatus, NodeId};
 use crate::runtime::Runtime;
 
@@ -119,6 +119,19 @@ impl Scene<'_> {
         lines.collect()
     }
 
+    /// Each changefeed's faults, and the responses to them.
+    pub fn faults(&self) -> Vec<String> {
+        let line = |id: &str, Fault { node, error, response, count, .. }| {
+            let node = node.map(|node| format!(" on {node}")).unwrap_or_default();
+            format!("{id} {}{node} x{count}: {}", format!("{response:?}").to_lowercase(), error.cause())
+        };
+        self.monitor
+            .feeds
+            .keys()
+            .flat_map(|id| self.runtime.faults(id).into_iter().map(move |it| line(id, it)))
+            .collect()
+    }
+
     pub(super) fn show(&self, topic: Topic) -> Vec<String> {
         let lines = match topic {
             Topic::Feeds => self.feeds(),
@@ -126,6 +139,7 @@ impl Scene<'_> {
             Topic::Spans => self.spans(),
             Topic::Moves => self.moves(),
             Topic::Refusals => self.refusals(),
+            Topic::Faults => self.faults(),
         };
         if lines.is_empty() { vec![format!("no {topic:?}").to_lowercase()] } else { lines }
     }

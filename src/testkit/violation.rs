@@ -12,6 +12,8 @@ pub enum Check {
     OneWriter,
     /// Each key's changes arrive in order, with no gap, and after a replay in order again.
     Order,
+    /// A sink that keeps its progress in its target gets no change twice.
+    ExactlyOnce,
     /// What arrives is what the source wrote.
     Content,
     /// Every step of a move ends by its deadline.
@@ -32,6 +34,7 @@ impl fmt::Display for Check {
             Self::NoLoss => "no-loss",
             Self::OneWriter => "one-writer",
             Self::Order => "order",
+            Self::ExactlyOnce => "exactly-once",
             Self::Content => "content",
             Self::Deadline => "deadline",
             Self::BoundedMemory => "bounded-memory",

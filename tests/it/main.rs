@@ -9,6 +9,7 @@ mod formats;
 mod kafka;
 mod moves;
 mod postgres;
+mod recovery;
 mod runtime;
 mod scenarios;
 mod simulation;

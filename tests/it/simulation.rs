@@ -225,33 +225,6 @@ fn a_transaction_larger_than_the_store_passes_and_can_be_replayed() {
 }
 
 #[test]
-fn a_failing_sink_is_rebuilt_under_higher_epochs_and_fed_from_the_store() {
-    Simulation::run(6, async |simulation| {
-        let (mut tables, sink) = (Tables::new(simulation.memory_source(), 1), Recorder::default());
-        let (builder, changefeed) = sink.register(tables.builder().memory_budget(128 * KIB), "feed");
-        let runtime = simulation.start(builder).await.unwrap();
-        runtime.create(changefeed.memory_quota(16 * KIB)).await.unwrap();
-        for (mood, cause) in
-            [(unavailable(), "the sink is down"), (Mood::Panicking, "the sink panicked: the test says so")]
-        {
-            sink.set(mood);
-            for _ in 0..200 {
-                tables.write([0; 5], 1000);
-                sleep(Duration::from_millis(100)).await;
-            }
-            let status = runtime.status("feed").unwrap();
-            assert_eq!((status.state, status.error.unwrap().cause()), (State::Warning, cause));
-            sink.set(Mood::Working);
-            caught_up(&runtime, "feed").await;
-            assert_eq!(runtime.status("feed").unwrap().state, State::Normal);
-        }
-        assert_eq!((tables.assert_delivered(&sink.rows()), tables.source.streams_opened()), (0, 1));
-        let leases = &sink.state.lock().leases;
-        assert!(leases.len() > 10 && leases.is_sorted_by(|a, b| a.epoch < b.epoch), "{leases:?}");
-    });
-}
-
-#[test]
 fn idle_spans_cost_no_messages() {
     let messages_in_a_minute = |count| {
         Simulation::run(7, async |simulation| {

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::balance::{Streak, improves};
 use super::flights::{Flight, Flights};
-use super::gate::{Gate, Nodes};
+use super::gate::{Flaw, Gate, Nodes, Verdict};
 use super::outbox::{Effect, Outbox, Refusal, Topic};
 use super::placement::Placement;
 use super::proposals::Round;
@@ -198,7 +198,11 @@ impl Planner {
             if let ([(_, origin)], 1) = (from, parts) {
                 placement.verdicts.remove(origin);
             }
-            placement.refusal().map_or(Ok(()), Err)?;
+            // A failing span cannot wait for a fit node, and any on which its sink may work is better than its own.
+            let is_usable = |verdict: &Verdict| verdict.flaws.iter().all(|flaw| *flaw < Flaw::SinkFailing);
+            if purpose != Purpose::Recover || !placement.verdicts.values().any(is_usable) {
+                placement.refusal().map_or(Ok(()), Err)?;
+            }
         }
         let (before, mut rates) = (placement.loads.clone(), Rates::default());
         for flow in from.iter().filter_map(|(span, _)| self.traffic.flow(run, *span)) {

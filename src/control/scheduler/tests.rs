@@ -29,7 +29,16 @@ fn eager() -> Scheduling {
 fn plan(name: &str, may_split: bool, scheduling: Scheduling) -> Arc<Plan> {
     let sink = SinkContext::new("blackhole://".parse().unwrap(), name);
     let run = RunId { changefeed: name.into(), number: 1 };
-    Arc::new(Plan { run, source: SourceId(1), sink, memory_quota: 0, target: None, may_split, scheduling })
+    Arc::new(Plan {
+        run,
+        source: SourceId(1),
+        sink,
+        memory_quota: 0,
+        target: None,
+        may_split,
+        scheduling,
+        retry_limit: Duration::MAX,
+    })
 }
 
 struct Cluster {

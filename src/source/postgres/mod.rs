@@ -41,7 +41,7 @@ use self::settings::Settings;
 use self::slot::Slot;
 use self::wire::Connection;
 use super::{Capture, ChangeStream, Chunk, ChunkRequest, Finding, ReadRequest, Source, SourceContext, TableInfo};
-use crate::change::{TableId, Watermark};
+use crate::change::{Position, TableId, Watermark};
 use crate::error::{Error, Result};
 
 /// One PostgreSQL database as a [`Source`].
@@ -124,6 +124,12 @@ impl Source for Postgres {
 
     async fn release(&self, upto: &Watermark) -> Result<()> {
         self.slot.release(upto.position).await.map_err(Fault::into_error)
+    }
+
+    async fn bytes_after(&self, positions: &[Position]) -> Result<Vec<u64>> {
+        let end = self.with_sql(async |sql| sql.execute(Step::Query, "SELECT pg_current_wal_lsn()").await).await?;
+        let end = end.concat().parse::<Position>()?.offset();
+        Ok(positions.iter().map(|position| end.saturating_sub(position.offset())).collect())
     }
 
     async fn remove(&self) -> Result<()> {

@@ -24,6 +24,7 @@ use crate::source::ReadRequest;
 
 /// How long a walsender may take to notice that its client has gone.
 const HANDOVER_DEADLINE: Duration = Duration::from_secs(5);
+const ADVANCE_BYTES: u64 = 256 << 20;
 const POLL: Duration = Duration::from_millis(10);
 
 pub struct Slot {
@@ -158,8 +159,8 @@ impl Slot {
         if streaming { Ok(()) } else { self.advance(Duration::ZERO).await }
     }
 
-    /// Confirms what was released without a stream. If the slot stays in use, or the server has far to go, that is
-    /// left to the next stream.
+    /// Confirms what was released without a stream. If the slot stays in use, or the server has far to go, the
+    /// rest is left to the next call or stream.
     async fn advance(&self, patience: Duration) -> Outcome<()> {
         let released = *self.released.borrow();
         if !self.server.durable || released == Position::ZERO {
@@ -171,8 +172,11 @@ impl Slot {
             |slot: &SlotState| slot.fits && !slot.invalidated && slot.confirmed.is_some_and(|at| at < released);
         while let Some(slot) = slot_state(sql, &name).await?.filter(behind) {
             if !slot.active {
+                // In steps, because one that times out gains nothing.
+                let step =
+                    slot.confirmed.map_or(released, |at| released.min(Position::at(at.offset() + ADVANCE_BYTES)));
                 let advance = format!(
-                    "SET LOCAL statement_timeout = '3s'; SELECT pg_replication_slot_advance({}, '{released}')",
+                    "SET LOCAL statement_timeout = '3s'; SELECT pg_replication_slot_advance({}, '{step}')",
                     escape_literal(&name)
                 );
                 return match sql.execute(Step::Slot, &advance).await {

@@ -17,6 +17,7 @@ use crate::testkit::command::{Admit, Command, Expectation, Feed, Rows};
 use crate::testkit::delivery::Delivery;
 use crate::testkit::monitor::FeedWatch;
 use crate::testkit::scenario::Cause;
+use crate::testkit::spy::Target;
 use crate::testkit::violation::Check;
 
 /// How long a request is waited for. A frozen Coordinator may still carry it out later.
@@ -149,8 +150,12 @@ impl Runner<'_> {
         if let Some(quota) = feed.quota {
             changefeed = changefeed.memory_quota(quota);
         }
-        self.spy.ack_delays.lock().insert(feed.id.clone(), feed.ack);
-        self.monitor.feeds.insert(feed.id.clone(), FeedWatch::new(Delivery::new(ids), names, self.now()));
+        let progress = feed.exactly_once.then(Arc::default);
+        let target = Target { ack_delay: feed.ack, patience: Some(feed.patience), progress };
+        self.spy.targets.lock().insert(feed.id.clone(), target);
+        let mut delivery = Delivery::new(ids);
+        delivery.exactly_once = feed.exactly_once && !self.has_host_sink;
+        self.monitor.feeds.insert(feed.id.clone(), FeedWatch::new(delivery, names, self.now()));
         let runtime = self.runtime.clone();
         let late =
             || Error::config(format!("feed {} was not made within {PATIENCE:?}", feed.id), "heal the faults first");

@@ -94,6 +94,7 @@ pub(super) struct Runner<'a> {
     /// The journal's, from when the first changefeed holds the source's history.
     stream: Option<Box<dyn ChangeStream>>,
     sink_uri: String,
+    has_host_sink: bool,
     tables: BTreeMap<Arc<str>, (TableId, TableName)>,
     workload: Workload,
     loads: Vec<Load>,
@@ -152,6 +153,9 @@ impl<'a> Runner<'a> {
         if let Some(sample) = cluster.sample {
             builder = builder.sample_interval(sample);
         }
+        if let Some(retention) = cluster.retention {
+            builder = builder.pause_retention(retention);
+        }
         let admit = Arc::new(Mutex::new(Admit::Default));
         if lines.iter().any(|line| matches!(line.item, Item::Command(Command::Admit(_)))) {
             builder.hooks.gate = Some(commands::gate(admit.clone()));
@@ -162,6 +166,7 @@ impl<'a> Runner<'a> {
 
         let (spy, source) = (Arc::new(Spy::new(clock, faults, random.fork())), database.source());
         let (sink_uri, host) = rig.sink.map_or(("checked://".to_owned(), None), |(uri, host)| (uri, Some(host)));
+        let has_host_sink = host.is_some();
         builder = builder.source("checked", Sources(spy.clone(), source.clone()));
         builder = builder.sink(sink_uri.parse::<Uri>()?.scheme(), SpiedSinks(spy.clone(), host));
         let judge = spy.clone();
@@ -198,6 +203,7 @@ impl<'a> Runner<'a> {
             database,
             source,
             sink_uri,
+            has_host_sink,
             admit,
             random,
         })

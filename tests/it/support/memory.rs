@@ -2,10 +2,11 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use tidemill::{
-    Batch, Builder, Change, Changefeed, Column, Error, Lease, MemorySource, Position, Result, Runtime, Sink,
+    Batch, Builder, Change, Changefeed, Column, Error, Lease, MemorySource, NodeId, Position, Result, Runtime, Sink,
     SinkContext, Table, Type, Value, Version, async_trait,
 };
 
@@ -72,6 +73,8 @@ pub enum Mood {
     Working,
     /// Neither writes nor answers.
     Stuck,
+    /// Takes this long for each batch.
+    Slow(Duration),
     Failing(Error),
     Panicking,
 }
@@ -81,6 +84,7 @@ pub enum Mood {
 pub struct Recorder {
     pub state: Arc<Mutex<Recorded>>,
     mood_changed: Arc<tokio::sync::Notify>,
+    node: Option<NodeId>,
 }
 
 #[derive(Default)]
@@ -91,7 +95,12 @@ pub struct Recorded {
     pub held: Option<Version>,
     /// Writes that went wrong in a way that no sink should ever see.
     pub violations: Vec<String>,
+    /// The node of each sink that was made.
+    pub built: Vec<NodeId>,
+    /// The checkpoints that it was told of, and where.
+    pub told: Vec<(Option<NodeId>, Position)>,
     mood: Mood,
+    moods: BTreeMap<NodeId, Mood>,
     epochs: BTreeMap<tidemill::TableId, tidemill::Epoch>,
 }
 
@@ -100,12 +109,26 @@ impl Recorder {
     pub fn register(&self, builder: Builder, scheme: &str) -> (Builder, Changefeed) {
         let sink = self.clone();
         let changefeed = Changefeed::new(scheme, "memory://").sink(format!("{scheme}://"));
-        (builder.sink(scheme, move |_: &SinkContext| Ok(sink.clone())), changefeed)
+        let factory = move |context: &SinkContext| {
+            sink.state.lock().built.extend(context.node);
+            Ok(Self { node: context.node, ..sink.clone() })
+        };
+        (builder.sink(scheme, factory), changefeed)
     }
 
     pub fn set(&self, mood: Mood) {
         self.state.lock().mood = mood;
         self.mood_changed.notify_waiters();
+    }
+
+    pub fn set_on(&self, node: NodeId, mood: Mood) {
+        self.state.lock().moods.insert(node, mood);
+        self.mood_changed.notify_waiters();
+    }
+
+    fn mood(&self) -> Mood {
+        let state = self.state.lock();
+        self.node.and_then(|node| state.moods.get(&node)).unwrap_or(&state.mood).clone()
     }
 
     pub fn rows(&self) -> Vec<Delivered> {
@@ -127,11 +150,17 @@ impl Sink for Recorder {
         Ok(state.held.map(|through| lease.span.held(through)).unwrap_or_default())
     }
 
+    async fn checkpoint(&self, checkpoint: &tidemill::Watermark) -> Result<()> {
+        self.state.lock().told.push((self.node, checkpoint.position));
+        Ok(())
+    }
+
     async fn write(&self, batch: Batch) -> Result<()> {
         loop {
-            let (changed, mood) = (self.mood_changed.notified(), self.state.lock().mood.clone());
+            let (changed, mood) = (self.mood_changed.notified(), self.mood());
             match mood {
                 Mood::Working => break,
+                Mood::Slow(time) => break tokio::time::sleep(time).await,
                 Mood::Stuck => changed.await,
                 Mood::Failing(error) => return Err(error),
                 Mood::Panicking => std::panic::resume_unwind(Box::new("the test says so")),
