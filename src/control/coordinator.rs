@@ -250,6 +250,7 @@ impl Role for Coordinator {
     fn tick(&mut self, _: &mut Cx<'_, Self>) {
         self.hub.tell_members();
         self.hub.tend_parked();
+        self.hub.count_silence();
     }
 
     fn start(&mut self, cx: &mut Cx<'_, Self>) {

@@ -15,12 +15,14 @@ use super::sources::SourceState;
 use crate::actor::{Backoff, Child, Time};
 use crate::change::{Span, SpanId};
 use crate::config::{Definition, Ordering};
-use crate::error::{Class, Error, Result};
+use crate::error::{Class, Error, ErrorKind, Result};
 use crate::protocol::{Charter, Plan, Report, RunId, TICK, ToMaintainer, Turn};
 use crate::sink::{SinkContext, stream};
 
 /// How long a Maintainer may take to stop. It allows for the Maintainer's own limits.
 pub(super) const STOP_LIMIT: Duration = Duration::from_secs(10);
+/// A changefeed whose Maintainer says nothing for this many of the Coordinator's ticks is not shown as normal.
+const SILENT_TICKS: u32 = 6;
 
 pub(super) struct Run {
     pub record: Arc<ChangefeedRecord>,
@@ -28,6 +30,8 @@ pub(super) struct Run {
     /// Set once the run is to end: what the changefeed becomes. `Run` leaves it for a later start.
     pub ending: Option<Intent>,
     pub turn: Turn,
+    /// The Coordinator's ticks since the last report.
+    pub silent_ticks: u32,
     /// While the changefeed is paused: when the run is to end.
     pub parked: Option<Time>,
     pub plan: Arc<Plan>,
@@ -40,7 +44,10 @@ pub(super) struct Run {
 
 impl Run {
     pub fn fault(&self) -> Option<Error> {
-        self.ending.as_ref().and_then(Intent::error).or(self.report.fault.as_ref()).cloned()
+        let silent =
+            || Error::new(ErrorKind::Unavailable, "its maintainer does not report", "see the log for its panics");
+        let known = self.ending.as_ref().and_then(Intent::error).or(self.report.fault.as_ref());
+        known.cloned().or_else(|| (self.silent_ticks > SILENT_TICKS).then(silent))
     }
 
     /// The first failure outranks every other ending. A paused changefeed stays paused, however its run ends.
@@ -116,8 +123,9 @@ impl Hub {
         let maintainer = Child::spawn(&self.env, &Arbiter::current(), run.maintainer(), move |env| {
             Maintainer::new(env, run.clone(), board.clone())
         });
-        let (ending, turn, parked) = Default::default();
-        let run = Run { record, report, ending, turn, parked, plan, spans, maintainer, life: 0, epochs: None };
+        let (ending, turn, silent_ticks, parked) = Default::default();
+        let run =
+            Run { record, report, ending, turn, silent_ticks, parked, plan, spans, maintainer, life: 0, epochs: None };
         self.runs.borrow_mut().insert(id.to_owned(), run);
         self.authority.active.lock().insert(id.to_owned());
         self.spawn(self.clone().attend(id.to_owned(), source));
@@ -204,10 +212,19 @@ impl Hub {
                 if let Some(error) = report.fault.as_ref().filter(|error| error.class() == Class::Halt) {
                     run.end(Intent::Failed(error.clone()));
                 }
-                run.report = report;
+                (run.report, run.silent_ticks) = (report, 0);
             }
         });
         self.publish(&id.changefeed);
+    }
+
+    pub(super) fn count_silence(&self) {
+        let mut runs = self.runs.borrow_mut();
+        runs.values_mut().for_each(|run| run.silent_ticks = run.silent_ticks.saturating_add(1));
+        let silent: Vec<_> =
+            runs.iter().filter(|(_, run)| run.silent_ticks > SILENT_TICKS).map(|(id, _)| id.clone()).collect();
+        drop(runs);
+        silent.iter().for_each(|id| self.publish(id));
     }
 
     /// Sees a run through to its end.

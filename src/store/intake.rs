@@ -38,6 +38,9 @@ pub(super) enum Room {
 /// A lender that has not answered is asked again after the first of these ticks, and given up after the second.
 const LOAN_TICKS: (u32, u32) = (2, 20);
 
+/// A live link that has credit and gets nowhere for this long is reported as waiting for the source.
+const NEGLECT_TICKS: u32 = 20;
+
 /// Another store, which fills an intake before the Reader does.
 struct Lender {
     node: NodeId,
@@ -69,6 +72,8 @@ pub(super) struct Intake {
     unreported: u64,
     room: Room,
     standing: Option<Standing>,
+    /// Since it last got further, or heard that there is nothing more.
+    idle_ticks: u32,
 }
 
 impl Intake {
@@ -93,6 +98,7 @@ impl Intake {
             unreported: 0,
             room: Room::Free,
             standing: None,
+            idle_ticks: 0,
         }
     }
 
@@ -147,8 +153,12 @@ impl Intake {
 
     /// Why changes are late in coming, if they are.
     pub fn stage(&self) -> Option<Stage> {
-        let unserved = self.fault().is_some() || self.is_initializing();
+        let unserved = self.fault().is_some() || self.is_initializing() || self.is_neglected();
         unserved.then_some(Stage::Source).or(self.is_catching_up().then_some(Stage::CatchUp))
+    }
+
+    fn is_neglected(&self) -> bool {
+        self.idle_ticks > NEGLECT_TICKS && !self.is_catching_up()
     }
 
     /// How a standby on this intake is doing.
@@ -229,6 +239,9 @@ impl Intake {
     /// Counts a block as received, and returns the watermark that it follows.
     pub fn advance(&mut self, block: &Block) -> Watermark {
         let before = self.watermark.clone();
+        if block.outline().end() > self.cursor {
+            self.idle_ticks = 0;
+        }
         self.cursor = self.cursor.max(block.outline().end());
         self.watermark.advance(block.watermark());
         before
@@ -247,6 +260,7 @@ impl Intake {
     }
 
     pub fn tick(&mut self, out: &mut Vec<Effect>) {
+        self.idle_ticks = if self.credit() > 0 { self.idle_ticks.saturating_add(1) } else { 0 };
         let Some(ticks) = self.lender.as_mut().and_then(|lender| lender.asked.as_mut()) else { return };
         *ticks += 1;
         if *ticks >= LOAN_TICKS.1 {
@@ -264,6 +278,9 @@ impl Intake {
 
     pub fn hear(&mut self, link: Link, count: Count, standing: Standing, out: &mut Vec<Effect>) {
         if self.follows(link, count, out) {
+            if standing.head.position <= self.watermark.position {
+                self.idle_ticks = 0;
+            }
             self.standing = Some(standing);
         }
     }

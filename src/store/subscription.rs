@@ -257,6 +257,8 @@ impl Subscription {
                     state.stopped = true;
                     let mut at = state.hold().unwrap_or(intake.watermark()).clone();
                     self.checkpoint.iter().for_each(|checkpoint| at.advance(checkpoint));
+                    // Its intake may have been joined into one that is further back.
+                    at.advance(state.queue.settled());
                     let at = up_to_target(&self.plan, at);
                     Some(Transit::Stopped(Stop {
                         held: state.held.beyond(at.end()),

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, SystemTime};
 
 use super::command::Cluster;
@@ -50,8 +51,6 @@ pub(super) struct Monitor {
     timed: bool,
     pub journal: Journal,
     pub feeds: BTreeMap<String, FeedWatch>,
-    /// The largest transaction's bytes. A block is never refused for its size.
-    pub largest: usize,
     /// Each move's attempt and step, with the first deadline that it gave for them.
     steps: BTreeMap<MoveId, ((usize, MoveStep), SystemTime)>,
     /// When a changefeed's control plane was last kept from running, so that it could not act on a deadline.
@@ -60,8 +59,8 @@ pub(super) struct Monitor {
 
 impl Monitor {
     pub fn new(spy: Arc<Spy>, cluster: Cluster, timed: bool) -> Self {
-        let (journal, feeds, largest, steps, excused) = Default::default();
-        Self { spy, cluster, timed, journal, feeds, largest, steps, excused }
+        let (journal, feeds, steps, excused) = Default::default();
+        Self { spy, cluster, timed, journal, feeds, steps, excused }
     }
 
     pub fn check(&mut self, runtime: &Runtime) -> Verdict {
@@ -82,7 +81,7 @@ impl Monitor {
             moves.iter().filter(|status| status.outcome.is_none()).try_for_each(|status| self.check_move(status))?;
         }
         // Credit that was given before the budget filled up is still honoured.
-        let (memory, disk) = (self.cluster.memory * 3 / 2 + 2 * self.largest, self.cluster.disk);
+        let (memory, disk) = (self.cluster.memory * 3 / 2 + 2 * self.spy.largest.load(Relaxed), self.cluster.disk);
         runtime.nodes().iter().try_for_each(|node| {
             Check::BoundedMemory.demand(node.memory_bytes <= memory && node.disk_bytes <= disk, || {
                 let (id, in_memory, on_disk) = (node.id, node.memory_bytes, node.disk_bytes);

@@ -4,7 +4,7 @@
 
 use std::collections::BTreeMap;
 use std::future::poll_fn;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -18,7 +18,7 @@ use crate::actor::{AckedPrefix, Clock, Fate, Permit, Sent, Time};
 use crate::change::{Held, Op, Packer, Position, TableId, Version, Watermark};
 use crate::config::Ordering;
 use crate::error::{Error, ErrorKind, Result};
-use crate::protocol::{NodeId, ToCoordinator};
+use crate::protocol::{NodeId, ToCoordinator, ToStore};
 use crate::sink::{Batch, Lease, Sink, SinkContext, SinkFactory, Takeover};
 use crate::source::{Capture, ChangeStream, Chunk, ChunkRequest, Finding, ReadRequest, Source, TableInfo};
 
@@ -33,6 +33,8 @@ pub(super) struct Spy {
     pub journaled: Mutex<Watermark>,
     /// Set if the actors have got into an endless exchange.
     pub storm: Mutex<Option<String>>,
+    /// The largest block that the Reader has sent. None is ever refused for its size.
+    pub largest: AtomicUsize,
     /// By changefeed.
     pub targets: Mutex<BTreeMap<String, Target>>,
     /// The batches that the host's sinks hold.
@@ -57,9 +59,9 @@ type Progress = BTreeMap<(TableId, u32, u32), Version>;
 
 impl Spy {
     pub fn new(clock: Clock, faults: Faults, random: fastrand::Rng) -> Self {
-        let (facts, journaled, storm, targets, lent, sinks_made, instant) = Default::default();
+        let (facts, journaled, storm, largest, targets, lent, sinks_made, instant) = Default::default();
         let (faults, random) = (Mutex::new(faults), Mutex::new(random));
-        Self { clock, faults, facts, journaled, storm, targets, lent, random, sinks_made, instant }
+        Self { clock, faults, facts, journaled, storm, largest, targets, lent, random, sinks_made, instant }
     }
 
     fn tell(&self, changefeed: &Arc<str>, fact: Fact) {
@@ -75,7 +77,9 @@ impl Spy {
             return Fate::Drop;
         }
         drop(instant);
-        if let Some(ToCoordinator::Report { run, report }) = sent.mail() {
+        if let Some(ToStore::Append { block, .. }) = sent.mail() {
+            self.largest.fetch_max(block.weight(), Relaxed);
+        } else if let Some(ToCoordinator::Report { run, report }) = sent.mail() {
             let position = report.checkpoint.position;
             self.tell(&run.changefeed, Fact::Passed { what: "the Maintainer's checkpoint", position });
         }

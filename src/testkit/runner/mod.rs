@@ -252,7 +252,6 @@ impl<'a> Runner<'a> {
         let tables = which.filter_map(|index| rows.tables.get(index % rows.tables.len()));
         let edits: Vec<_> = tables.map(|table| self.workload.edit(table, rows.mix, rows.bytes)).collect();
         let (Some(stream), false) = (&mut self.stream, edits.is_empty()) else { return Ok(()) };
-        self.monitor.largest = self.monitor.largest.max(edits.len() * rows.bytes);
         self.database.commit(&edits, self.spy.clock.calendar(self.spy.clock.now()) - ago).await?;
         let read = async {
             let head = self.source.head().await?.position;
