@@ -55,6 +55,12 @@ impl<'a> Row<'a> {
         self.cells().find(|(_, column, _)| column.name == name)?.2.value()
     }
 
+    /// The value of the column at `index` in the table.
+    #[inline]
+    pub(crate) fn at(&self, index: usize) -> Option<Value<'a>> {
+        self.cells().find(|(found, ..)| *found == index)?.2.value()
+    }
+
     /// Bytes that are equal exactly when the values are.
     pub(crate) fn fingerprint(&self) -> Vec<u8> {
         self.cells().flat_map(|(_, _, cell)| cell.0).copied().collect()

@@ -52,6 +52,13 @@ impl Table {
     pub fn has_key(&self) -> bool {
         self.columns.iter().any(|column| column.key)
     }
+
+    /// The key's columns with their indexes, in the order in which the key declares them.
+    pub(crate) fn key_in_order(&self) -> impl Iterator<Item = (usize, &Column)> {
+        let mut key: Vec<_> = self.columns.iter().enumerate().filter(|(_, column)| column.key).collect();
+        key.sort_by_key(|(_, column)| column.declared.key_rank);
+        key.into_iter()
+    }
 }
 
 impl fmt::Display for Table {
@@ -80,12 +87,39 @@ pub struct Column {
     pub source_type: String,
     /// Whether it is part of the row's key.
     pub key: bool,
+    /// What else the source's catalog says of it.
+    #[serde(default, skip_serializing_if = "Declared::is_empty")]
+    pub declared: Declared,
+}
+
+/// Facts about a column that reading its values does not need, and that describing it to others does. A source may
+/// leave all of them out, and may give those of the time at which it read its log.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Declared {
+    /// Its place in the key. Columns of the same rank are in the table's order.
+    pub key_rank: u16,
+    /// The SQL expression of its default, if it is part of the key.
+    pub default: Option<String>,
+    /// Whether its type is a domain, of which `ty` and `source_type` name the base.
+    pub is_domain: bool,
+    /// The most bits of a varying `Bits`, or the digits of a second that a `TimestampTz` keeps.
+    pub size: Option<u32>,
+    /// An `Enum`'s labels, in order.
+    pub labels: Vec<String>,
+}
+
+impl Declared {
+    fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
 }
 
 impl Column {
     /// A column outside the key.
     pub fn new(name: impl Into<String>, ty: Type) -> Self {
-        Self { name: name.into(), ty, source_type: String::new(), key: false }
+        Self { name: name.into(), ty, source_type: String::new(), key: false, declared: Declared::default() }
     }
 
     /// A column of the key.

@@ -1,5 +1,6 @@
 //! What a sink's URI says about its messages.
 
+use super::debezium::is_legal_in_topic;
 use crate::config::{Uri, unknown};
 use crate::error::{Error, Result};
 
@@ -44,8 +45,7 @@ impl Format {
                 Error::config(format!("{name}={text} is neither true nor false"), format!("write {name}={}", !default))
             }),
         };
-        let is_legal = |c: char| c.is_ascii_alphanumeric() || "._-".contains(c);
-        if let Some(prefix) = uri.param(TOPIC_PREFIX).filter(|it| it.is_empty() || !it.chars().all(is_legal)) {
+        if let Some(prefix) = uri.param(TOPIC_PREFIX).filter(|it| it.is_empty() || !it.chars().all(is_legal_in_topic)) {
             let remedy = "give the connector's topic.prefix: letters, digits, dots, hyphens and underscores";
             return Err(Error::config(format!("{TOPIC_PREFIX}={prefix} is not a prefix of Debezium's"), remedy));
         }

@@ -107,7 +107,7 @@ impl Layout {
 impl Stamp {
     #[inline]
     fn write(&mut self, change: Change<'_>, out: &mut Vec<u8>) {
-        if self.transaction != transaction_key(change) {
+        if self.transaction != Some(transaction_key(change)) {
             self.render(change);
         }
         let ordinal = [28, 24, 20, 16, 12, 8, 4, 0].map(|shift| hex_digit(change.version().ordinal >> shift));
@@ -115,7 +115,7 @@ impl Stamp {
     }
 
     fn render(&mut self, change: Change<'_>) {
-        self.transaction = transaction_key(change);
+        self.transaction = Some(transaction_key(change));
         let (before, after) = (&mut self.before_ordinal, &mut self.after_ordinal);
         before.clear();
         // Writing to a `Vec` cannot fail.

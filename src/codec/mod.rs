@@ -22,7 +22,7 @@ pub(crate) use format::{Format, Origin, Protocol};
 use json::Json;
 pub(crate) use layouts::LayoutCache;
 
-use crate::change::{Change, Position, Row, Watermark};
+use crate::change::{Change, Position, Row, Value, Watermark};
 
 /// Appends changes to a buffer as JSON documents without line breaks.
 pub(crate) struct Encoder {
@@ -156,6 +156,11 @@ pub(crate) fn commit_ts(position: Position) -> u64 {
 type TransactionKey = (Position, i64, u64);
 
 #[inline]
-fn transaction_key(change: Change<'_>) -> Option<TransactionKey> {
-    Some((change.position(), change.commit_micros(), change.transaction_id()))
+fn transaction_key(change: Change<'_>) -> TransactionKey {
+    (change.position(), change.commit_micros(), change.transaction_id())
+}
+
+#[inline]
+fn was_sent(value: Value<'_>) -> bool {
+    !matches!(value, Value::Unchanged | Value::Absent)
 }

@@ -1,9 +1,9 @@
-//! The pieces of JSON that every protocol is written from. None allocates.
+//! The pieces of JSON that every protocol is written from. Only `make_string` allocates.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::Serialize;
 
-use crate::change::{Iso, Shape, Value, non_finite};
+use crate::change::{Iso, Shape, Time, Value, non_finite};
 
 /// Appends JSON to a buffer.
 pub(super) trait Put {
@@ -62,19 +62,23 @@ pub(super) trait Put {
         self.raw(iso.as_ref().map_or(&[][..], Iso::as_bytes))
     }
 
-    /// A string that holds the JSON which `write` appends.
-    fn quoted(&mut self, write: impl FnOnce(&mut Vec<u8>) -> &mut Vec<u8>) -> &mut Self {
-        let out = self.raw("\"").buffer();
-        let start = out.len();
-        let end = write(out).len();
-        for index in start..end {
-            match out[index] {
-                special @ (b'"' | b'\\' | ..0x20) => escape(out, special),
-                byte => out.push(byte),
-            }
+    /// A time within a longer string, with at least `digits` digits of fraction.
+    fn time(&mut self, time: Time, digits: u8) -> &mut Self {
+        let iso = Iso::of(Value::Time(time));
+        let written = iso.as_ref().and_then(|iso| iso.as_bytes().iter().rev().position(|&byte| byte == b'.'));
+        self.bare_iso(iso).raw(if written.is_none() && digits > 0 { "." } else { "" });
+        self.buffer().extend(std::iter::repeat_n(b'0', usize::from(digits).saturating_sub(written.unwrap_or(0))));
+        self
+    }
+
+    /// Turns the JSON from `start` on into a string that holds it, unless it is a string.
+    fn make_string(&mut self, start: usize) -> &mut Self {
+        let out = self.buffer();
+        if out.get(start).is_some_and(|&first| first != b'"') {
+            let json = out.split_off(start);
+            out.raw("\"").escaped(&json).push(b'"');
         }
-        out.drain(start..end);
-        self.raw("\"")
+        self
     }
 
     #[inline]

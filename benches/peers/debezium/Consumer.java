@@ -1,8 +1,10 @@
 import io.debezium.engine.ChangeEvent;
 import io.debezium.engine.DebeziumEngine;
-import io.debezium.engine.format.Json;
+import io.debezium.engine.format.JsonByteArray;
+import io.debezium.engine.format.KeyValueHeaderChangeEventFormat;
 import java.io.IOException;
 import java.io.Reader;
+import java.nio.charset.StandardCharsets;
 import java.nio.file.Files;
 import java.nio.file.Path;
 import java.time.Instant;
@@ -11,10 +13,10 @@ import java.util.List;
 import java.util.Properties;
 
 /**
- * The Debezium embedded engine as a peer: {@code Consumer backlog|latency ROWS PROPERTIES_FILE}.
- * It takes that many rows as JSON and drops them. What it prints is described in consumer.rs.
+ * The Debezium embedded engine as a peer: {@code Consumer backlog|latency ROWS PROPERTIES_FILE [BROKERS]}.
+ * It takes that many rows as JSON, and drops them or sends them to Kafka. What it prints is described in consumer.rs.
  */
-public final class Consumer implements DebeziumEngine.ChangeConsumer<ChangeEvent<String, String>> {
+public final class Consumer implements DebeziumEngine.ChangeConsumer<ChangeEvent<byte[], byte[]>> {
     /** How far the process had come at the end of a batch. */
     private record Mark(long rows, long nanos, long cpuNanos) {
         static Mark at(long rows) {
@@ -25,13 +27,16 @@ public final class Consumer implements DebeziumEngine.ChangeConsumer<ChangeEvent
 
     private final boolean latency;
     private final long expected;
+    /** Null if records are dropped. */
+    private final Forwarder forwarder;
     private final StringBuilder delays = new StringBuilder();
     private Mark half = Mark.at(0);
     private long rows;
 
-    private Consumer(boolean latency, long expected) {
+    private Consumer(boolean latency, long expected, Forwarder forwarder) {
         this.latency = latency;
         this.expected = expected;
+        this.forwarder = forwarder;
     }
 
     public static void main(String[] args) throws IOException {
@@ -39,30 +44,35 @@ public final class Consumer implements DebeziumEngine.ChangeConsumer<ChangeEvent
         try (Reader file = Files.newBufferedReader(Path.of(args[2]))) {
             settings.load(file);
         }
-        DebeziumEngine.create(Json.class)
+        Forwarder forwarder = args.length > 3 ? new Forwarder(args[3]) : null;
+        Class<JsonByteArray> json = JsonByteArray.class;
+        DebeziumEngine.create(KeyValueHeaderChangeEventFormat.of(json, json, json))
                 .using(settings)
                 .using((success, message, error) -> {
                     System.err.println("the engine stopped early: " + message);
                     Runtime.getRuntime().halt(1);
                 })
-                .notifying(new Consumer(args[0].equals("latency"), Long.parseLong(args[1])))
+                .notifying(new Consumer(args[0].equals("latency"), Long.parseLong(args[1]), forwarder))
                 .build()
                 .run();
     }
 
     @Override
     public void handleBatch(
-            List<ChangeEvent<String, String>> batch,
-            DebeziumEngine.RecordCommitter<ChangeEvent<String, String>> committer)
+            List<ChangeEvent<byte[], byte[]>> batch,
+            DebeziumEngine.RecordCommitter<ChangeEvent<byte[], byte[]>> committer)
             throws InterruptedException {
         Instant arrived = Instant.now();
-        for (ChangeEvent<String, String> event : batch) {
+        for (ChangeEvent<byte[], byte[]> event : batch) {
             // The tombstone that follows each delete is no row.
             if (event.value() != null) {
                 rows++;
                 if (latency) {
-                    noteDelay(event.value(), arrived);
+                    noteDelay(new String(event.value(), StandardCharsets.ISO_8859_1), arrived);
                 }
+            }
+            if (forwarder != null) {
+                forwarder.send(event);
             }
             committer.markProcessed(event);
         }
@@ -87,6 +97,9 @@ public final class Consumer implements DebeziumEngine.ChangeConsumer<ChangeEvent
     }
 
     private void finish() {
+        if (forwarder != null) {
+            forwarder.flush();
+        }
         Mark end = Mark.at(rows);
         if (latency) {
             System.out.print(delays);

@@ -1,5 +1,5 @@
 <?xml version="1.0" encoding="UTF-8"?>
-<!-- Names the jars that Consumer.java runs on. Nothing is built. -->
+<!-- Names the jars that the Java files here run on. Nothing is built. -->
 <project xmlns="http://maven.apache.org/POM/4.0.0">
   <modelVersion>4.0.0</modelVersion>
   <groupId>tidemill</groupId>

@@ -2,7 +2,7 @@
 
 use std::io::Write;
 
-use crate::change::{Column, Iso, Time, Type, Value, non_finite};
+use crate::change::{Column, Iso, Type, Value, non_finite};
 use crate::codec::json::write_value;
 use crate::codec::scalar::Put;
 
@@ -56,7 +56,7 @@ impl MysqlType {
             Type::Date => plain(91, "date"),
             Type::Time { precision } => clock(92, "time", precision),
             Type::Timestamp { precision } => clock(93, "datetime", precision),
-            Type::TimestampTz => clock(93, "timestamp", 6),
+            Type::TimestampTz => clock(93, "timestamp", column.declared.size.map_or(6, |digits| digits.min(6) as u8)),
             Type::Enum | Type::TimeTz | Type::Interval => sized(12, "varchar", 64),
             Type::Text | Type::Bits { .. } | Type::Other => plain(2005, "longtext"),
         }
@@ -89,11 +89,14 @@ impl MysqlType {
             },
             (Value::Json(text), _) => out.string(text),
             (Value::Bytes(bytes), _) => write_latin1(out, bytes),
-            (Value::Time(time), _) => write_time(out.raw("\""), time, digits).raw("\""),
+            (Value::Time(time), _) => out.raw("\"").time(time, digits).raw("\""),
             (Value::Timestamp(at) | Value::TimestampTz(at), _) => {
-                write_time(out.raw("\"").bare_iso(Iso::of(Value::Date(at.date))).raw(" "), at.time, digits).raw("\"")
+                out.raw("\"").bare_iso(Iso::of(Value::Date(at.date))).raw(" ").time(at.time, digits).raw("\"")
             }
-            (Value::Array(_) | Value::Record(_), _) => out.quoted(|out| write_value(out, value)),
+            (Value::Array(_) | Value::Record(_), _) => {
+                let start = out.len();
+                write_value(out, value).make_string(start)
+            }
             _ => write_value(out, value),
         }
     }
@@ -106,15 +109,6 @@ fn write_float(out: &mut Vec<u8>, number: impl Into<f64> + std::fmt::Display + C
     }
     // Writing to a `Vec` cannot fail.
     let _ = write!(out, "\"{number}\"");
-    out
-}
-
-/// With at least `digits` digits of fraction.
-fn write_time(out: &mut Vec<u8>, time: Time, digits: u8) -> &mut Vec<u8> {
-    let iso = Iso::of(Value::Time(time));
-    let written = iso.as_ref().and_then(|iso| iso.as_bytes().iter().rev().position(|&byte| byte == b'.'));
-    out.bare_iso(iso).raw(if written.is_none() && digits > 0 { "." } else { "" });
-    out.extend(std::iter::repeat_n(b'0', usize::from(digits).saturating_sub(written.unwrap_or(0))));
     out
 }
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 use column::{DECIMAL, MysqlType};
 
 use super::scalar::{Put, fragment};
-use super::{Extent, Format, LayoutCache, commit_ts};
+use super::{Extent, Format, LayoutCache, commit_ts, was_sent};
 use crate::change::{Change, Column, Op, Row, Table, Type, Value, Watermark};
 
 /// Stands for a value that the source did not send. Consumers read a missing column as NULL.
@@ -84,10 +84,6 @@ fn write_truncate(table: &Table, out: &mut Vec<u8>) {
     out.string(&format!("TRUNCATE TABLE `{schema}`.`{name}`")).raw(NO_ROWS);
 }
 
-fn was_sent(value: Value<'_>) -> bool {
-    !matches!(value, Value::Unchanged | Value::Absent)
-}
-
 impl Layout {
     fn new(table: &Table, format: Format) -> Self {
         let column = |column: &Column| (fragment(|out| out.string(&column.name).raw(":")), MysqlType::of(column));
@@ -99,8 +95,7 @@ impl Layout {
             key_names: fragment(|out| {
                 out.raw(r#","pkNames":"#);
                 if table.has_key() {
-                    let key = table.columns.iter().filter(|column| column.key);
-                    key.fold(out.raw("["), |out, column| out.string(&column.name).raw(",")).close(b']');
+                    table.key_in_order().fold(out.raw("["), |out, (_, column)| out.string(&column.name).raw(",")).close(b']');
                 } else {
                     out.raw("null");
                 }

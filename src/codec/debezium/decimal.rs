@@ -8,14 +8,19 @@ use crate::codec::scalar::Put;
 const SMALL_DIGITS: usize = 38;
 
 /// Writes a number at its column's scale. Without one, or where it would round, the number brings its own.
-/// What is no number stays a string.
+/// What is no number stays a string. Gives whether it took the form that was asked for.
 #[inline]
-pub(super) fn write<'o>(out: &'o mut Vec<u8>, text: &str, scale: Option<i16>) -> &'o mut Vec<u8> {
-    let Some(number) = Decimal::parse(text) else { return out.string(text) };
-    match scale.and_then(|scale| number.at_scale(scale)) {
+pub(super) fn write(out: &mut Vec<u8>, text: &str, scale: Option<i16>) -> bool {
+    let Some(number) = Decimal::parse(text) else {
+        out.string(text);
+        return false;
+    };
+    let scaled = scale.and_then(|scale| number.at_scale(scale));
+    match scaled {
         Some(number) => number.write_unscaled(out),
         None => number.write_unscaled(out.raw(r#"{"scale":"#).int(number.fraction.len()).raw(r#","value":"#)).raw("}"),
-    }
+    };
+    scaled.is_some() == scale.is_some()
 }
 
 #[derive(Clone, Copy)]

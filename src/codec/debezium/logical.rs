@@ -1,123 +1,271 @@
 //! Debezium's default encoding of each type. A value that it has no room for is written as the `json` protocol would.
 
-use super::decimal;
-use crate::change::{Column, Interval, Iso, Time, Type, Value};
+use std::cell::Cell;
+use std::io::Write;
+
+use super::geometry::Figure;
+use super::{decimal, hstore};
+use crate::change::{Array, Column, Interval, Iso, Record, Time, Timestamp, Type, Value};
 use crate::codec::json::write_value;
 use crate::codec::scalar::{Put, nested};
 
-pub(super) const UNAVAILABLE: &str = "__debezium_unavailable_value";
+const UNAVAILABLE: &str = "__debezium_unavailable_value";
 /// The version 3 UUID of that text, which stands for it in an array of UUIDs.
 const UNAVAILABLE_UUID: &str = "b68a35a7-17ad-35b3-af2a-ae46edb4545a";
-/// What Debezium documents for a timestamp of `infinity`, and of `-infinity`.
-const INFINITE_TIMESTAMPS: (i64, i64) = (9_223_372_036_825_200_000, -9_223_372_036_832_400_000);
 /// Debezium's month is a twelfth of 365.25 days.
 const MONTH_MICROS: i64 = Time::DAY / 16 * 487;
 
-/// What a value alone does not say about its encoding. An array has that of its elements.
+/// A column's type as Kafka Connect knows it.
 pub(super) enum Logical {
-    Plain,
+    Bool,
+    Int16,
+    Int32,
+    Int64,
+    Float32,
+    Float64,
     Decimal {
-        scale: Option<i16>,
+        scale: i16,
+        precision: Option<u16>,
     },
-    /// A time or a timestamp, counted in milliseconds or else in microseconds.
-    Clock {
-        millis: bool,
+    /// In a key it drops the zeros that end its fraction, as Debezium's does everywhere.
+    VariableDecimal {
+        in_key: bool,
     },
-    Bit,
-    Bits,
-    Point,
+    /// With the name of its logical type, if it has one.
+    Text(Option<&'static str>),
+    Uuid,
+    /// With its labels between commas.
+    Enum(String),
     Hstore,
+    Bytes,
+    Bit,
+    Bits {
+        length: u32,
+        is_varying: bool,
+    },
+    Date,
+    Time(Unit),
+    Timestamp(Unit),
+    ZonedTime,
+    ZonedTimestamp {
+        digits: u8,
+    },
+    Duration,
+    Figure(Figure),
+    /// Of one dimension.
+    Array(Box<Logical>),
     Record(Vec<(String, Logical)>),
 }
 
+/// What a time or a timestamp is counted in.
+#[derive(Clone, Copy)]
+pub(super) enum Unit {
+    Millis,
+    Micros,
+}
+
 impl Logical {
-    pub fn of(column: &Column) -> Self {
-        match innermost(&column.ty) {
-            Type::Decimal { scale, .. } => Self::Decimal { scale: *scale },
-            Type::Time { precision } | Type::Timestamp { precision } => Self::Clock { millis: *precision <= 3 },
-            Type::Bits { length: Some(1) } => Self::Bit,
-            Type::Bits { .. } => Self::Bits,
-            Type::Record(fields) => Self::Record(fields.iter().map(|f| (f.name.clone(), Self::of(f))).collect()),
-            Type::Other => match column.source_type.trim_start_matches('_').trim_end_matches("[]") {
-                "point" => Self::Point,
-                "hstore" => Self::Hstore,
-                _ => Self::Plain,
+    pub fn of(column: &Column, in_key: bool) -> Self {
+        Self::of_type(&column.ty, column, in_key)
+    }
+
+    fn of_type(ty: &Type, column: &Column, in_key: bool) -> Self {
+        let name = column.source_type.trim_start_matches('_').trim_end_matches("[]");
+        let unit = |precision| if precision <= 3 { Unit::Millis } else { Unit::Micros };
+        let size = column.declared.size;
+        match *ty {
+            Type::Bool => Self::Bool,
+            Type::Int16 => Self::Int16,
+            Type::Int32 => Self::Int32,
+            Type::Int64 | Type::UInt64 => Self::Int64,
+            Type::Float32 => Self::Float32,
+            Type::Float64 => Self::Float64,
+            Type::Decimal { scale: Some(scale), precision } => {
+                Self::Decimal { scale, precision: precision.filter(|_| name != "money") }
+            }
+            Type::Decimal { scale: None, .. } => Self::VariableDecimal { in_key },
+            Type::Text => Self::Text(None),
+            Type::Bytes => Self::Bytes,
+            Type::Json => Self::Text(Some("data.Json")),
+            Type::Uuid => Self::Uuid,
+            Type::Enum => Self::Enum(column.declared.labels.join(",")),
+            Type::Bits { length } => match length.or(size).unwrap_or(i32::MAX.cast_unsigned()) {
+                1 => Self::Bit,
+                most => Self::Bits { length: most, is_varying: length.is_none() },
             },
-            _ => Self::Plain,
-        }
-    }
-
-    #[inline]
-    pub fn write<'o>(&self, out: &'o mut Vec<u8>, value: Value<'_>) -> &'o mut Vec<u8> {
-        match (value, self) {
-            (Value::Int(number), _) => out.int(number),
-            (Value::Text(text), Self::Plain) | (Value::Json(text), _) => out.string(text),
-            (Value::Decimal(text), Self::Decimal { scale }) => decimal::write(out, text, *scale),
-            (Value::Timestamp(at), _) => self.write_micros(out, at.unix_micros()),
-            _ => self.write_rare(out, value),
-        }
-    }
-
-    fn write_rare<'o>(&self, out: &'o mut Vec<u8>, value: Value<'_>) -> &'o mut Vec<u8> {
-        match (value, self) {
-            (Value::Decimal(text), _) => decimal::write(out, text, None),
-            (Value::Date(date), _) => out.int(date.unix_days()),
-            (Value::Time(time), _) => self.write_micros(out, time.micros.into()),
-            (Value::TimeTz(time, east), _) => write_utc_time(out, time, east),
-            (Value::TimestampTz(at), _) => out.iso(&Iso::instant(at)),
-            (Value::Interval(interval), _) => out.int(interval_micros(interval)),
-            (Value::Infinity, Self::Clock { .. }) => out.int(INFINITE_TIMESTAMPS.0),
-            (Value::NegInfinity, Self::Clock { .. }) => out.int(INFINITE_TIMESTAMPS.1),
-            (Value::Text(bit @ ("0" | "1")), Self::Bit) => write_value(out, Value::Bool(bit == "1")),
-            (Value::Text(bits), Self::Bits) => write_bits(out, bits.as_bytes()),
-            (Value::Text(text), Self::Point) => or_string(out, text, write_point),
-            (Value::Text(text), Self::Hstore) => or_string(out, text, write_hstore),
-            (Value::Array(_), _) => nested(out, value, &|out, element| self.write(out, element)),
-            (Value::Record(record), Self::Record(fields)) => {
-                out.push(b'{');
-                for (name, value) in record.iter() {
-                    // By name, because a composite type can change under a layout.
-                    let field = fields.iter().find(|(known, _)| known == name);
-                    field.map_or(&Self::Plain, |(_, logical)| logical).write(out.string(name).raw(":"), value);
-                    out.push(b',');
-                }
-                out.close(b'}')
+            Type::Date => Self::Date,
+            Type::Time { precision } => Self::Time(unit(precision)),
+            Type::TimeTz => Self::ZonedTime,
+            Type::Timestamp { precision } => Self::Timestamp(unit(precision)),
+            Type::TimestampTz => Self::ZonedTimestamp { digits: size.map_or(6, |digits| digits.min(6) as u8) },
+            Type::Interval => Self::Duration,
+            Type::Array(ref element) => match Self::of_type(element, column, in_key) {
+                array @ Self::Array(_) => array,
+                element => Self::Array(Box::new(element)),
+            },
+            Type::Record(ref fields) => {
+                Self::Record(fields.iter().map(|field| (field.name.clone(), Self::of(field, in_key))).collect())
             }
-            _ => write_value(out, value),
+            Type::Other => match name {
+                "hstore" => Self::Hstore,
+                "xml" => Self::Text(Some("data.Xml")),
+                "ltree" => Self::Text(Some("data.Ltree")),
+                "tsvector" => Self::Text(Some("data.Tsvector")),
+                _ => Figure::named(name).map_or(Self::Text(None), Self::Figure),
+            },
         }
     }
 
+    /// Whether different values can have the same form.
+    pub fn is_lossy(&self) -> bool {
+        match self {
+            Self::Duration | Self::ZonedTime | Self::Bits { is_varying: true, .. } => true,
+            Self::Array(element) => element.is_lossy(),
+            Self::Record(fields) => fields.iter().any(|(_, field)| field.is_lossy()),
+            _ => false,
+        }
+    }
+
+    /// Writes any value. Gives whether what it wrote is of this type.
     #[inline]
-    fn write_micros<'o>(&self, out: &'o mut Vec<u8>, micros: i128) -> &'o mut Vec<u8> {
-        let count = if matches!(self, Self::Clock { millis: true }) { micros.div_euclid(1000) } else { micros };
-        match i64::try_from(count) {
-            Ok(count) => out.int(count),
-            Err(_) => out.int(count),
-        }
-    }
-
-    /// The placeholder for a value that was not sent, in the form that a column of type `ty` can hold.
-    pub fn write_unavailable<'o>(&self, out: &'o mut Vec<u8>, ty: &Type) -> &'o mut Vec<u8> {
-        let is_array = matches!(ty, Type::Array(_));
-        out.raw(if is_array { "[" } else { "" });
-        match (innermost(ty), self) {
-            (Type::Bytes, _) | (_, Self::Bits) => out.base64(UNAVAILABLE.as_bytes()),
-            (Type::Uuid, _) if is_array => out.string(UNAVAILABLE_UUID),
-            (Type::Int16 | Type::Int32 | Type::Int64 | Type::Float32 | Type::Float64 | Type::Date, _)
-            | (_, Self::Clock { .. })
-                if is_array =>
-            {
-                UNAVAILABLE.bytes().fold(&mut *out, |out, byte| out.int(byte).raw(","))
-            }
-            (_, Self::Hstore) => out.raw(r#""{\""#).raw(UNAVAILABLE).raw(r#"\":\""#).raw(UNAVAILABLE).raw(r#"\"}""#),
-            _ => out.string(UNAVAILABLE),
+    pub fn write(&self, out: &mut Vec<u8>, value: Value<'_>) -> bool {
+        match (value, self) {
+            (Value::Int(number), Self::Int64) => out.int(number),
+            (Value::Int(number), Self::Int32) => return write_as::<i32>(out, number.into()),
+            (Value::Text(text) | Value::Json(text), Self::Text(_) | Self::Uuid | Self::Enum(_)) => out.string(text),
+            (Value::Decimal(text), Self::Decimal { scale, .. }) => return decimal::write(out, text, Some(*scale)),
+            (Value::Timestamp(at), Self::Timestamp(unit)) => return write_as::<i64>(out, unit.count(at.unix_micros())),
+            (Value::Null, _) => out.raw("null"),
+            _ => return self.write_rare(out, value),
         };
-        if is_array { out.close(b']') } else { out }
+        true
+    }
+
+    fn write_rare(&self, out: &mut Vec<u8>, value: Value<'_>) -> bool {
+        match (value, self) {
+            (Value::Bool(_), Self::Bool)
+            | (Value::Bytes(_), Self::Bytes)
+            | (Value::Infinity | Value::NegInfinity, Self::ZonedTimestamp { .. }) => write_value(out, value),
+            (Value::Int(number), Self::Int16) => return write_as::<i16>(out, number.into()),
+            (Value::UInt(number), Self::Int64) => return write_as::<i64>(out, number.into()),
+            (Value::Float32(number), Self::Float32) if number.is_finite() => write_float(out, number),
+            (Value::Float64(number), Self::Float64) if number.is_finite() => write_float(out, number),
+            (Value::Decimal(text), Self::VariableDecimal { in_key }) => {
+                let is_trimmed = *in_key && text.contains('.');
+                return decimal::write(out, if is_trimmed { text.trim_end_matches('0') } else { text }, None);
+            }
+            (Value::Date(date), Self::Date) => return write_as::<i32>(out, date.unix_days().into()),
+            (Value::Time(time), Self::Time(unit)) => return write_as::<i64>(out, unit.count(time.micros.into())),
+            (Value::TimeTz(time, east), Self::ZonedTime) => write_utc_time(out, time, east),
+            (Value::TimestampTz(at), Self::ZonedTimestamp { digits }) => write_instant(out, at, *digits),
+            (Value::Interval(interval), Self::Duration) => return write_as::<i64>(out, interval_micros(interval)),
+            (Value::Infinity, Self::Timestamp(unit)) => out.int(unit.infinities().1),
+            (Value::NegInfinity, Self::Timestamp(unit)) => out.int(unit.infinities().0),
+            (Value::Text(bit @ ("0" | "1")), Self::Bit) => write_value(out, Value::Bool(bit == "1")),
+            (Value::Text(bits), Self::Bits { .. }) => write_bits(out, bits),
+            (Value::Text(text), Self::Hstore) => return or_string(out, text, hstore::write),
+            (Value::Text(text), Self::Figure(figure)) => return or_string(out, text, |out, text| figure.write(out, text)),
+            (Value::Array(array), Self::Array(element)) => return write_array(out, array, element),
+            (Value::Record(record), Self::Record(fields)) => return write_record(out, record, fields),
+            _ => {
+                write_value(out, value);
+                return false;
+            }
+        };
+        true
+    }
+
+    /// Writes the placeholder for a value that was not sent. Gives whether this type has a form for it.
+    pub fn write_unavailable(&self, out: &mut Vec<u8>) -> bool {
+        match self {
+            Self::Bytes | Self::Bits { .. } => out.base64(UNAVAILABLE.as_bytes()),
+            Self::Hstore => out.raw(r#""{\""#).raw(UNAVAILABLE).raw(r#"\":\""#).raw(UNAVAILABLE).raw(r#"\"}""#),
+            Self::Array(element) => match **element {
+                Self::Uuid => out.raw("[").string(UNAVAILABLE_UUID).raw("]"),
+                Self::Int16
+                | Self::Int32
+                | Self::Int64
+                | Self::Float32
+                | Self::Float64
+                | Self::Date
+                | Self::Time(_)
+                | Self::Timestamp(_) => {
+                    UNAVAILABLE.bytes().fold(out.raw("["), |out, byte| out.int(byte).raw(",")).close(b']')
+                }
+                _ => {
+                    let fits = element.write_unavailable(out.raw("["));
+                    out.push(b']');
+                    return fits;
+                }
+            },
+            _ => return self.write(out, Value::Text(UNAVAILABLE)),
+        };
+        true
     }
 }
 
-fn innermost(ty: &Type) -> &Type {
-    if let Type::Array(element) = ty { innermost(element) } else { ty }
+impl Unit {
+    #[inline]
+    fn count(self, micros: i128) -> i128 {
+        match self {
+            Self::Millis => micros.div_euclid(1000),
+            Self::Micros => micros,
+        }
+    }
+
+    /// What Debezium has for `-infinity` and for `infinity`.
+    fn infinities(self) -> (i64, i64) {
+        match self {
+            Self::Millis => (-9_223_372_036_832_400_000, 9_223_372_036_825_200_000),
+            Self::Micros => (i64::MIN, i64::MAX),
+        }
+    }
+}
+
+/// Writes all the digits. Gives whether a `T` holds them.
+#[inline]
+fn write_as<T: TryFrom<i128> + itoa::Integer>(out: &mut Vec<u8>, number: i128) -> bool {
+    T::try_from(number).map(|narrow| out.int(narrow)).map(drop).map_err(|_| out.int(number)).is_ok()
+}
+
+/// A finite number as Java writes it, since a key's bytes choose its partition.
+pub(super) fn write_float<T>(out: &mut Vec<u8>, number: T) -> &mut Vec<u8>
+where
+    T: Into<f64> + serde::Serialize + std::fmt::UpperExp + Copy,
+{
+    let size = number.into().abs();
+    if size == 0.0 || (1e-3..1e7).contains(&size) {
+        return out.float(number);
+    }
+    let start = out.len();
+    // Writing to a `Vec` cannot fail.
+    let _ = write!(out, "{number:E}");
+    if let Some(at) = (start..out.len()).find(|&at| matches!(out[at], b'.' | b'E')).filter(|&at| out[at] == b'E') {
+        out.splice(at..at, *b".0");
+    }
+    out
+}
+
+fn write_array(out: &mut Vec<u8>, array: Array<'_>, element: &Logical) -> bool {
+    let fits = Cell::new(array.lower_bound() == 1 && !array.iter().any(|value| matches!(value, Value::Array(_))));
+    nested(out, Value::Array(array), &|out, value| {
+        fits.set(element.write(out, value) & fits.get());
+        out
+    });
+    fits.get()
+}
+
+fn write_record(out: &mut Vec<u8>, record: Record<'_>, fields: &[(String, Logical)]) -> bool {
+    let mut fits = true;
+    out.push(b'{');
+    for (name, value) in record.iter() {
+        // By name, because a composite type can change under a layout.
+        let field = fields.iter().find(|(known, _)| known == name).map(|(_, logical)| logical);
+        fits &= field.unwrap_or(&Logical::Text(None)).write(out.string(name).raw(":"), value) && field.is_some();
+        out.push(b',');
+    }
+    out.close(b'}');
+    fits
 }
 
 fn interval_micros(Interval { months, days, micros }: Interval) -> i128 {
@@ -127,77 +275,39 @@ fn interval_micros(Interval { months, days, micros }: Interval) -> i128 {
 fn write_utc_time(out: &mut Vec<u8>, time: Time, east: i32) -> &mut Vec<u8> {
     let shifted = time.micros.saturating_sub(i64::from(east) * 1_000_000);
     let micros = if east == 0 { shifted } else { shifted.rem_euclid(Time::DAY) };
-    let iso = Iso::of(Value::Time(Time { micros }));
-    out.raw("\"").raw(iso.as_ref().map_or(&[][..], Iso::as_bytes)).raw("Z\"")
+    out.raw("\"").time(Time { micros }, 0).raw("Z\"")
 }
 
-/// The bits as a little-endian number.
-fn write_bits<'o>(out: &'o mut Vec<u8>, bits: &[u8]) -> &'o mut Vec<u8> {
+/// Java gives a year outside 0 to 9999 a sign, and no more than four digits unless it needs them.
+fn write_instant(out: &mut Vec<u8>, Timestamp { date, time }: Timestamp, digits: u8) -> &mut Vec<u8> {
+    out.push(b'"');
+    if (0..=9999).contains(&date.year) {
+        out.bare_iso(Iso::of(Value::Date(date)));
+    } else {
+        // Writing to a `Vec` cannot fail.
+        let _ = write!(out, "{:+05}-{:02}-{:02}", date.year, date.month, date.day);
+    }
+    out.raw("T").time(time, digits).raw("Z\"")
+}
+
+/// The bits as a little-endian number, in as few bytes as hold it.
+fn write_bits<'o>(out: &'o mut Vec<u8>, bits: &str) -> &'o mut Vec<u8> {
     out.push(b'"');
     // Three bytes at a time, which base64 writes without padding.
-    for group in bits.rchunks(24) {
+    for group in bits.trim_start_matches('0').as_bytes().rchunks(24) {
         let number = group.iter().fold(0, |number: u32, &bit| number << 1 | u32::from(bit == b'1'));
         out.base64_digits(&number.to_le_bytes()[..group.len().div_ceil(8)]);
     }
     out.raw("\"")
 }
 
-/// Writes `text` as a plain string if `write` cannot make sense of it.
-fn or_string<'o>(out: &'o mut Vec<u8>, text: &str, write: fn(&mut Vec<u8>, &str) -> Option<()>) -> &'o mut Vec<u8> {
+/// Writes `text` as a plain string if `write` cannot make sense of it. Gives whether it could.
+fn or_string(out: &mut Vec<u8>, text: &str, write: impl FnOnce(&mut Vec<u8>, &str) -> Option<()>) -> bool {
     let start = out.len();
-    if write(out, text).is_none() {
+    let is_written = write(out, text).is_some();
+    if !is_written {
         out.truncate(start);
         out.string(text);
     }
-    out
-}
-
-/// `(x,y)` as its coordinates and its well-known binary form.
-fn write_point(out: &mut Vec<u8>, text: &str) -> Option<()> {
-    let (x, y) = text.strip_prefix('(')?.strip_suffix(')')?.split_once(',')?;
-    let (x, y): (f64, f64) = (x.parse().ok()?, y.parse().ok()?);
-    let mut wkb = [0; 21];
-    // Little-endian, and geometry type 1.
-    wkb[..2].fill(1);
-    wkb[5..13].copy_from_slice(&x.to_le_bytes());
-    wkb[13..].copy_from_slice(&y.to_le_bytes());
-    out.raw(r#"{"x":"#).float(x).raw(r#","y":"#).float(y).raw(r#","wkb":"#).base64(&wkb).raw(r#","srid":null}"#);
-    Some(())
-}
-
-/// `"k"=>"v", "n"=>NULL` as a string that holds a JSON object.
-fn write_hstore(out: &mut Vec<u8>, text: &str) -> Option<()> {
-    let mut rest = text.as_bytes();
-    out.raw("\"{");
-    while !rest.is_empty() {
-        rest = write_hstore_string(out, rest)?.strip_prefix(b"=>")?;
-        out.push(b':');
-        rest = match rest.strip_prefix(b"NULL") {
-            Some(rest) => {
-                out.raw("null");
-                rest
-            }
-            None => write_hstore_string(out, rest)?,
-        };
-        out.push(b',');
-        rest = rest.strip_prefix(b", ").unwrap_or(rest);
-    }
-    out.close(b'}').push(b'"');
-    Some(())
-}
-
-/// Copies one quoted string, escaped once for the object and again for the string around it. Gives what follows.
-fn write_hstore_string<'t>(out: &mut Vec<u8>, text: &'t [u8]) -> Option<&'t [u8]> {
-    let mut bytes = text.strip_prefix(b"\"")?.iter();
-    out.raw(r#"\""#);
-    loop {
-        match *bytes.next()? {
-            b'"' => break,
-            b'\\' => out.raw(r"\\").escaped(&[*bytes.next().filter(|byte| matches!(byte, b'"' | b'\\'))?]),
-            control @ ..0x20 => out.raw("\\").escaped(&[control]),
-            byte => out.raw([byte]),
-        };
-    }
-    out.raw(r#"\""#);
-    Some(bytes.as_slice())
+    is_written
 }

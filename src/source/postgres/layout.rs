@@ -1,7 +1,8 @@
 //! From a relation in the stream to the [`Table`] that its rows appear under, and how its tuples become rows.
 //!
 //! Names, types and the replica identity come from the stream, and so are those of the row's own time. The catalog
-//! adds only what the log lacks: a partition's root, and the primary key under REPLICA IDENTITY FULL.
+//! adds only what the log lacks: a partition's root, the primary key under REPLICA IDENTITY FULL, and the order and
+//! the defaults of the key's columns.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -86,10 +87,18 @@ struct Placement {
     /// The root's columns, in order.
     columns: Vec<String>,
     primary_key: Vec<String>,
+    /// The columns of the root's identity index, in its order.
+    key_columns: Vec<KeyColumn>,
     /// The generated columns of the relation's identity index.
     generated_identity: Vec<String>,
     /// The publication names it.
     listed: bool,
+}
+
+#[derive(Deserialize)]
+struct KeyColumn {
+    name: String,
+    default: Option<String>,
 }
 
 /// SQL that is true if attribute `a` is a key column of index `i`, and not merely included in it.
@@ -141,6 +150,9 @@ impl Resolver {
         let mut columns = Vec::new();
         for (index, (attribute, (mut column, shape))) in relation.columns.iter().zip(described).enumerate() {
             column.key = if relation.full { primary_key.contains(&column.name) } else { attribute.identity };
+            if let Some((rank, known)) = (0..).zip(&placement.key_columns).find(|(_, known)| known.name == column.name) {
+                (column.declared.key_rank, column.declared.default) = (rank, known.default.clone());
+            }
             columns.push((column, Field { index, identity: attribute.identity, shape }));
         }
         if partition {
@@ -167,6 +179,7 @@ impl Resolver {
 
 /// A commit reaches the stream before it is visible, so this waits until the catalog shows what `xid` did.
 async fn place(server: &Server, sql: &mut Connection, relation: u32, xid: Option<u32>) -> Outcome<Placement> {
+    // Given the table's OID, `pg_get_expr` would wait for a lock on it.
     let query = format!(
         "SELECT pg_current_snapshot()::text AS snapshot, {CLOCK} AS clock, root.oid::int8 AS root,
                 (SELECT json_build_object('schema', nspname, 'table', root.relname)
@@ -174,6 +187,12 @@ async fn place(server: &Server, sql: &mut Connection, relation: u32, xid: Option
                 ARRAY(SELECT attname FROM pg_attribute WHERE attrelid = root.oid AND attnum > 0 ORDER BY attnum) AS columns,
                 ARRAY(SELECT attname FROM pg_index i JOIN pg_attribute a ON {IN_INDEX}
                       WHERE indrelid = root.oid AND indisprimary AND indimmediate) AS primary_key,
+                ARRAY(SELECT json_build_object('name', attname, 'default', pg_get_expr(adbin, 0))
+                      FROM pg_index i JOIN pg_attribute a ON {IN_INDEX}
+                      LEFT JOIN pg_attrdef ON adrelid = attrelid AND adnum = attnum AND attgenerated = ''
+                      WHERE indrelid = root.oid
+                        AND CASE root.relreplident WHEN 'i' THEN indisreplident ELSE indisprimary END
+                      ORDER BY array_position(indkey::int2[], attnum)) AS key_columns,
                 ARRAY(SELECT attname FROM pg_index i JOIN pg_attribute a ON {IN_INDEX}
                       WHERE indrelid = c.oid AND attgenerated <> ''
                         AND CASE c.relreplident WHEN 'i' THEN indisreplident ELSE indisprimary END) AS generated_identity,

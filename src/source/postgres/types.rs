@@ -11,7 +11,7 @@ use super::fault::Outcome;
 use super::pgoutput::Attribute;
 use super::value::Shape;
 use super::wire::{Connection, array};
-use crate::change::{Column, Type};
+use crate::change::{Column, Declared, Type};
 
 /// Deeper nesting is read as text, which bounds recursion here and in every reader of a value.
 const MAX_DEPTH: usize = 16;
@@ -31,6 +31,7 @@ const DEFINITIONS: &str = "
            ARRAY(SELECT json_build_object('name', attname, 'type_id', atttypid::int8, 'modifier', atttypmod)
                  FROM pg_attribute WHERE attrelid = typrelid AND attnum > 0 AND NOT attisdropped
                  ORDER BY attnum) AS fields,
+           ARRAY(SELECT enumlabel FROM pg_enum WHERE enumtypid = wanted.oid ORDER BY enumsortorder) AS labels,
            (SELECT xmin::text::int8 FROM pg_attribute
             WHERE attrelid = typrelid AND attisdropped AND age(xmin) >= 0 AND age(xmin) < age(nullif($2, '')::xid)
             ORDER BY age(xmin) LIMIT 1) AS altered_by
@@ -47,6 +48,7 @@ struct Definition {
     base_modifier: i32,
     element: Option<u32>,
     fields: Vec<Attribute>,
+    labels: Vec<String>,
     /// A transaction, later than the one being read, that dropped a field.
     altered_by: Option<u32>,
 }
@@ -90,7 +92,23 @@ impl Types {
 
     fn column(&self, attribute: &Attribute, depth: usize, composites: &mut Composites) -> (Column, Shape) {
         let (ty, shape, source_type) = self.resolve(attribute.type_id, attribute.modifier, depth, composites);
-        (Column { source_type: source_type.to_owned(), ..Column::new(&attribute.name, ty) }, shape)
+        let declared = self.declared(attribute.type_id, attribute.modifier, depth);
+        (Column { source_type: source_type.to_owned(), declared, ..Column::new(&attribute.name, ty) }, shape)
+    }
+
+    /// Of an array, what holds for its elements.
+    fn declared(&self, id: u32, modifier: i32, depth: usize) -> Declared {
+        let Some(definition) = self.known.get(&id).filter(|_| depth < MAX_DEPTH) else { return Declared::default() };
+        match (definition.kind, definition.element) {
+            ('d', _) => {
+                Declared { is_domain: true, ..self.declared(definition.base, definition.base_modifier, depth + 1) }
+            }
+            (_, Some(element)) => self.declared(element, modifier, depth + 1),
+            _ => {
+                let size = modifier.try_into().ok().filter(|_| matches!(&*definition.name, "timestamptz" | "varbit"));
+                Declared { size, labels: definition.labels.clone(), ..Declared::default() }
+            }
+        }
     }
 
     fn resolve(&self, id: u32, modifier: i32, depth: usize, composites: &mut Composites) -> (Type, Shape, &str) {
