@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use clap::ValueEnum;
 
-use crate::consumer::{Consumer, Reading, Run};
+use crate::broker::{Count, Topics};
+use crate::consumer::{Consumer, Destination, Reading, Run};
 use crate::process::{Ended, Output, Process};
 use crate::report::{self, Spread, Target};
 use crate::server::{PUBLICATION, Server};
@@ -37,14 +38,20 @@ struct Summary {
     peak_rss_mib: Spread,
 }
 
-pub fn measure(server: &Server, workload: Workload, options: &Options) -> Result {
-    let (consumers, rows) = (options.chosen(Consumer::value_variants()), workload.rows());
-    eprintln!("{}: writing {rows} rows", workload.title());
+pub fn measure(server: &Server, workload: Workload, destination: Destination, options: &Options) -> Result {
+    let (candidates, title) = match destination {
+        Destination::Nowhere => (Consumer::value_variants(), workload.title().to_owned()),
+        Destination::Kafka => {
+            (&[Consumer::Tidemill, Consumer::Debezium][..], format!("{}, to Kafka", workload.title()))
+        }
+    };
+    let (consumers, rows) = (options.chosen(candidates), workload.rows());
+    eprintln!("{title}: writing {rows} rows");
     workload.create(server)?;
     server.publish()?;
     // The consumers take turns, so that a drift in the machine's speed falls on all alike.
     let runs = (1..=options.runs)
-        .flat_map(|number| consumers.iter().map(move |&consumer| Run::reserve(server, consumer, number)))
+        .flat_map(|number| consumers.iter().map(move |&consumer| Run::reserve(server, consumer, destination, number)))
         .collect::<Result<Vec<_>>>()?;
     server.create_slot(CENSUS)?;
     workload.write(server)?;
@@ -57,6 +64,10 @@ pub fn measure(server: &Server, workload: Workload, options: &Options) -> Result
         let output = if run.consumer == Consumer::Stdout { Output::Discard } else { Output::Keep };
         let ended = Process::start(&mut command, output)?.wait()?;
         run.check(&ended, rows)?;
+        if let Some(topics) = &run.topics {
+            check_topics(topics, &run.name, Count { rows, tombstones: workload.deletes() })?;
+            server.settle()?;
+        }
         eprintln!("  {}: {:.2?}", run.name, ended.elapsed);
         let Ended { elapsed, cpu, peak_rss_mib, .. } = ended;
         samples.push(Sample { line: Line::Whole(run.consumer), rows, elapsed, cpu, peak_rss_mib });
@@ -64,9 +75,9 @@ pub fn measure(server: &Server, workload: Workload, options: &Options) -> Result
             samples.push(second_half(&ended)?);
         }
     }
-    report::heading(server, workload.title(), rows, options.runs)?;
-    print_figures(&samples);
-    print_targets(&samples, workload);
+    report::heading(server, &title, rows, options.runs)?;
+    print_figures(&samples, destination);
+    print_targets(&samples, workload, destination);
     Ok(())
 }
 
@@ -79,6 +90,15 @@ fn census(server: &Server, rows: u64) -> Result<String> {
     ))?;
     let end = found.strip_prefix(&format!("{rows}|"));
     Ok(end.ok_or_else(|| format!("the log should hold {rows} changes, but its count and end are {found}"))?.to_owned())
+}
+
+/// Checks what has reached the broker, and removes it.
+fn check_topics(topics: &Topics, run: &str, expected: Count) -> Result {
+    let found = topics.count()?;
+    if found != expected {
+        return Err(format!("{run} should have left {expected:?} at the broker, but left {found:?}").into());
+    }
+    topics.remove()
 }
 
 fn second_half(ended: &Ended) -> Result<Sample> {
@@ -99,8 +119,8 @@ fn summarize(samples: &[Sample], line: Line) -> Option<Summary> {
     })
 }
 
-fn print_figures(samples: &[Sample]) {
-    let whole = Consumer::value_variants().iter().map(|&consumer| (consumer.label(), Line::Whole(consumer)));
+fn print_figures(samples: &[Sample], destination: Destination) {
+    let whole = Consumer::value_variants().iter().map(|&consumer| (consumer.label(destination), Line::Whole(consumer)));
     let rows = whole.chain([("Debezium, warm second half", Line::WarmDebezium)]).filter_map(|(label, line)| {
         let Summary { rows_per_second, cpu_seconds_per_million_rows, peak_rss_mib } = summarize(samples, line)?;
         Some(format!("| {label} | {rows_per_second} | {cpu_seconds_per_million_rows} | {peak_rss_mib} |"))
@@ -108,20 +128,23 @@ fn print_figures(samples: &[Sample]) {
     report::table(&["Consumer", "Rows/s", "CPU s per million rows", "Peak RSS, MiB"], rows);
 }
 
-fn print_targets(samples: &[Sample], workload: Workload) {
+fn print_targets(samples: &[Sample], workload: Workload, destination: Destination) {
     let Some(ours) = summarize(samples, Line::Whole(Consumer::Tidemill)) else { return };
     let recvlogical = summarize(samples, Line::Whole(Consumer::Recvlogical));
     let debezium = summarize(samples, Line::WarmDebezium);
     let rate_over = |peer: Summary| ours.rows_per_second.median / peer.rows_per_second.median;
     let cpu_over = |peer: Summary| ours.cpu_seconds_per_million_rows.median / peer.cpu_seconds_per_million_rows.median;
-    let lead = match workload {
-        Workload::Bulk { .. } => 3.0,
-        Workload::Oltp { .. } => 2.0,
+    let lead = match (workload, destination) {
+        (Workload::Bulk { .. }, Destination::Nowhere) => 3.0,
+        (Workload::Oltp { .. }, _) | (_, Destination::Kafka) => 2.0,
     };
-    report::targets([
+    let rates = [
         recvlogical.map(|peer| Target::AtLeast(1.5).judge("Rows/s ÷ `pg_recvlogical`'s", rate_over(peer))),
         debezium.map(|peer| Target::AtLeast(lead).judge("Rows/s ÷ warm Debezium's", rate_over(peer))),
+    ];
+    let costs = [
         debezium.map(|peer| Target::AtMost(0.1).judge("CPU per row ÷ warm Debezium's", cpu_over(peer))),
         Some(Target::AtMost(64.0).judge("Peak RSS in the worst run, MiB", ours.peak_rss_mib.most)),
-    ]);
+    ];
+    report::targets(rates.into_iter().chain(costs.into_iter().filter(|_| destination == Destination::Nowhere)));
 }

@@ -9,11 +9,11 @@ use std::process::Command;
 
 use clap::ValueEnum;
 
+use crate::broker::Topics;
 use crate::process::{self, Ended};
 use crate::server::{PUBLICATION, Server};
 use crate::{Result, debezium, host, name};
 
-const BLACKHOLE: &str = "blackhole://?protocol=debezium";
 const STDOUT: &str = "stdout://";
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -32,8 +32,9 @@ pub enum Consumer {
 }
 
 impl Consumer {
-    pub fn label(self) -> &'static str {
+    pub fn label(self, destination: Destination) -> &'static str {
         match self {
+            Self::Tidemill if destination == Destination::Kafka => "Tidemill to `kafka://…?protocol=debezium`",
             Self::Tidemill => "Tidemill to `blackhole://?protocol=debezium`",
             Self::Stdout => "Tidemill to `stdout://`",
             Self::Host => "Tidemill in a host program",
@@ -41,6 +42,13 @@ impl Consumer {
             Self::Debezium => "Debezium",
         }
     }
+}
+
+/// Where `tidemill` and `debezium` put their records.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Destination {
+    Nowhere,
+    Kafka,
 }
 
 /// What a run is to read.
@@ -57,15 +65,18 @@ pub struct Run<'a> {
     pub consumer: Consumer,
     /// Of its slot, or of its data directory.
     pub name: String,
+    pub topics: Option<Topics>,
     server: &'a Server,
 }
 
 impl<'a> Run<'a> {
     /// Makes the slot: the run will read what is committed from now on.
-    pub fn reserve(server: &'a Server, consumer: Consumer, number: u32) -> Result<Self> {
-        let run = Self { consumer, name: format!("{}_{number}", name(consumer)), server };
+    pub fn reserve(server: &'a Server, consumer: Consumer, destination: Destination, number: u32) -> Result<Self> {
+        let name = format!("{}_{number}", name(consumer));
+        let topics = (destination == Destination::Kafka).then(|| Topics::create(server, &name)).transpose()?;
+        let run = Self { consumer, name, topics, server };
         match consumer {
-            Consumer::Tidemill => drop(process::run(&mut run.binary(BLACKHOLE))?),
+            Consumer::Tidemill => drop(process::run(&mut run.binary(&run.sink()))?),
             Consumer::Stdout => drop(process::run(&mut run.binary(STDOUT))?),
             Consumer::Host => drop(process::run(&mut run.host(host::Task::Subscribe, 0)?)?),
             Consumer::Recvlogical => server.create_slot(&run.name)?,
@@ -76,13 +87,13 @@ impl<'a> Run<'a> {
 
     pub fn command(&self, Reading { task, rows, end }: Reading) -> Result<Command> {
         match self.consumer {
-            Consumer::Tidemill => Ok(self.binary(BLACKHOLE)),
+            Consumer::Tidemill => Ok(self.binary(&self.sink())),
             Consumer::Stdout => Ok(self.binary(STDOUT)),
             Consumer::Host => self.host(task, rows),
             Consumer::Recvlogical => Ok(self.recvlogical(end.ok_or("pg_recvlogical reads only a backlog")?)),
             Consumer::Debezium => {
                 let goal = if task == host::Task::Latency { debezium::Goal::Latency } else { debezium::Goal::Backlog };
-                debezium::command(self.server, &self.name, goal, rows)
+                debezium::command(self.server, &self.name, goal, rows, self.brokers())
             }
         }
     }
@@ -100,6 +111,15 @@ impl<'a> Run<'a> {
         } else {
             Err(format!("{} should have delivered {rows} changes, but said:\n{}", self.name, ended.stderr).into())
         }
+    }
+
+    fn brokers(&self) -> Option<&str> {
+        self.topics.as_ref().map(|topics| &*topics.brokers)
+    }
+
+    fn sink(&self) -> String {
+        let topics = |brokers| format!("kafka://{brokers}/{}.{{schema}}.{{table}}", self.name);
+        self.brokers().map_or("blackhole://".to_owned(), topics) + "?protocol=debezium"
     }
 
     fn binary(&self, sink: &str) -> Command {

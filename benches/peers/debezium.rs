@@ -30,38 +30,28 @@ pub fn classpath() -> Result<&'static str> {
     Ok(CLASSPATH.get_or_init(|| String::from_utf8_lossy(&built.stdout).trim().to_owned()))
 }
 
-/// The command that reads `rows` rows from an existing slot.
-pub fn command(server: &Server, slot: &str, goal: Goal, rows: u64) -> Result<Command> {
+/// The command that reads `rows` rows from an existing slot. With `brokers` it sends them to topics that start with
+/// the slot's name.
+pub fn command(server: &Server, slot: &str, goal: Goal, rows: u64, brokers: Option<&str>) -> Result<Command> {
     let (mode, batch, queue, poll_ms) = match goal {
         Goal::Backlog => ("backlog", 8192, 32768, 10),
         Goal::Latency => ("latency", 2048, 8192, 1),
     };
-    let login = server.login()?;
+    let uri = &server.uri;
     let settings = format!(
-        "name=bench
-        connector.class=io.debezium.connector.postgresql.PostgresConnector
-        database.hostname={}
-        database.port={}
-        database.user={}
-        database.password={}
-        database.dbname={}
-        plugin.name=pgoutput
+        "uri={uri}
         slot.name={slot}
         publication.name={PUBLICATION}
-        snapshot.mode=no_data
-        topic.prefix=cdc
+        topic.prefix={slot}
         converter.schemas.enable=false
-        offset.storage=org.apache.kafka.connect.storage.FileOffsetBackingStore
-        offset.storage.file.filename={slot}.offsets
         max.batch.size={batch}
         max.queue.size={queue}
-        poll.interval.ms={poll_ms}",
-        login.host, login.port, login.user, login.password, login.database
+        poll.interval.ms={poll_ms}"
     );
     let file = server.scratch.join(format!("{slot}.properties"));
     std::fs::write(&file, settings)?;
     let mut command = Command::new("java");
     command.current_dir(&server.scratch).args(JVM_FLAGS);
-    command.args(["-cp", classpath()?, "Consumer", mode, &rows.to_string()]).arg(file);
+    command.args(["-cp", classpath()?, "Consumer", mode, &rows.to_string()]).arg(file).args(brokers);
     Ok(command)
 }

@@ -1,6 +1,6 @@
 //! The time from a commit to its arrival in a host program, under a steady load.
 
-use crate::consumer::{Consumer, Reading, Run};
+use crate::consumer::{Consumer, Destination, Reading, Run};
 use crate::process::{self, Output, Process};
 use crate::report::{self, Spread, Target};
 use crate::server::Server;
@@ -31,7 +31,7 @@ pub fn measure(server: &Server, options: &Options) -> Result {
     let mut samples = Vec::new();
     for number in 1..=options.runs {
         for &consumer in &consumers {
-            samples.push(sample(server, &Run::reserve(server, consumer, number)?, rows)?);
+            samples.push(sample(server, &Run::reserve(server, consumer, Destination::Nowhere, number)?, rows)?);
         }
     }
     report::heading(server, TITLE, rows, options.runs)?;
@@ -78,7 +78,7 @@ fn print(samples: &[Sample], consumers: &[Consumer]) {
     let p99 = |consumer| spread(consumer, |sample| sample.p99_ms);
     let rows = consumers.iter().filter_map(|&consumer| {
         let (p50, rss) = (spread(consumer, |sample| sample.p50_ms)?, spread(consumer, |sample| sample.peak_rss_mib)?);
-        Some(format!("| {} | {p50} | {} | {rss} |", consumer.label(), p99(consumer)?))
+        Some(format!("| {} | {p50} | {} | {rss} |", consumer.label(Destination::Nowhere), p99(consumer)?))
     });
     report::table(&["Consumer", "p50, ms", "p99, ms", "Peak RSS, MiB"], rows);
     let both = p99(Consumer::Host).zip(p99(Consumer::Debezium));

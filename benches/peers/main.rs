@@ -1,9 +1,10 @@
 //! Tidemill against `pg_recvlogical` and the Debezium embedded engine; `docs/benchmarks.md` gives the method.
 //!
-//! This file owns the command line. The program runs itself in two more roles: once for each part, beside a server
-//! of that part's own, and as the host program that embeds Tidemill. A wrong row count fails it; a time never does.
+//! This file owns the command line. The program runs itself in two more roles: once for each trial, beside a server
+//! of that trial's own, and as the host program that embeds Tidemill. A wrong row count fails it; a time never does.
 
 mod backlog;
+mod broker;
 mod consumer;
 mod counted;
 mod debezium;
@@ -20,7 +21,7 @@ use std::process::{Command, ExitCode};
 
 use clap::{Parser, ValueEnum};
 
-use crate::consumer::Consumer;
+use crate::consumer::{Consumer, Destination};
 use crate::server::Server;
 use crate::workload::Workload;
 
@@ -39,6 +40,31 @@ enum Part {
     Latency,
     /// Moves, and a catch-up beside live traffic, into Kafka
     Moves,
+    /// Both backlogs, into Kafka
+    Kafka,
+}
+
+/// What is measured on one server.
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Trial {
+    W1,
+    W2,
+    Latency,
+    Moves,
+    KafkaW1,
+    KafkaW2,
+}
+
+impl Part {
+    fn trials(self) -> &'static [Trial] {
+        match self {
+            Self::W1 => &[Trial::W1],
+            Self::W2 => &[Trial::W2],
+            Self::Latency => &[Trial::Latency],
+            Self::Moves => &[Trial::Moves],
+            Self::Kafka => &[Trial::KafkaW1, Trial::KafkaW2],
+        }
+    }
 }
 
 /// Measures Tidemill and its peers on the same PostgreSQL changes, and prints Markdown.
@@ -46,7 +72,7 @@ enum Part {
 #[command(bin_name = "cargo bench --bench peers --")]
 struct Options {
     /// What to measure
-    #[arg(default_values = ["w1", "w2", "latency", "moves"])]
+    #[arg(default_values = ["w1", "w2", "latency", "moves", "kafka"])]
     parts: Vec<Part>,
     /// Whom to measure
     #[arg(long, value_delimiter = ',', default_value = "tidemill,stdout,host,pg_recvlogical,debezium")]
@@ -61,9 +87,9 @@ struct Options {
     /// Given by `cargo bench`, and not by `cargo test --all-targets`
     #[arg(long, hide = true)]
     bench: bool,
-    /// The one part to measure on the server that is already running
+    /// The one trial to measure on the server that is already running
     #[arg(long, hide = true)]
-    served: Option<Part>,
+    served: Option<Trial>,
 }
 
 impl Options {
@@ -86,25 +112,28 @@ fn name(value: impl ValueEnum) -> String {
     value.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
 }
 
-fn measure(part: Part, options: &Options) -> Result {
+fn measure(trial: Trial, options: &Options) -> Result {
     let server = Server::from_env()?;
-    match part {
-        Part::W1 => backlog::measure(&server, Workload::bulk(options), options),
-        Part::W2 => backlog::measure(&server, Workload::oltp(options), options),
-        Part::Moves => moves::measure(&server, options),
-        Part::Latency => latency::measure(&server, options),
+    let backlog = |workload, destination| backlog::measure(&server, workload, destination, options);
+    match trial {
+        Trial::W1 => backlog(Workload::bulk(options), Destination::Nowhere),
+        Trial::W2 => backlog(Workload::oltp(options), Destination::Nowhere),
+        Trial::KafkaW1 => backlog(Workload::bulk(options), Destination::Kafka),
+        Trial::KafkaW2 => backlog(Workload::oltp(options), Destination::Kafka),
+        Trial::Moves => moves::measure(&server, options),
+        Trial::Latency => latency::measure(&server, options),
     }
 }
 
-fn serve(part: Part) -> Result {
+fn serve(trial: Trial) -> Result {
     let status = Command::new(format!("{HERE}/with-server"))
-        .args((part == Part::W2).then_some("--sysbench"))
-        .args((part == Part::Moves).then_some("--kafka"))
+        .args(matches!(trial, Trial::W2 | Trial::KafkaW2).then_some("--sysbench"))
+        .args(matches!(trial, Trial::Moves | Trial::KafkaW1 | Trial::KafkaW2).then_some("--kafka"))
         .arg(std::env::current_exe()?)
-        .args(["--served", &name(part)])
+        .args(["--served", &name(trial)])
         .args(std::env::args_os().skip(1))
         .status()?;
-    if status.success() { Ok(()) } else { Err(format!("{} was not measured", name(part)).into()) }
+    if status.success() { Ok(()) } else { Err(format!("{} was not measured", name(trial)).into()) }
 }
 
 fn run() -> Result {
@@ -113,8 +142,8 @@ fn run() -> Result {
     }
     let options = Options::parse();
     match options.served {
-        Some(part) => measure(part, &options),
-        None if options.bench => options.parts.iter().copied().try_for_each(serve),
+        Some(trial) => measure(trial, &options),
+        None if options.bench => options.parts.iter().flat_map(|part| part.trials()).copied().try_for_each(serve),
         None => {
             eprintln!("this is a benchmark: run it with `cargo bench --bench peers`");
             Ok(())

@@ -14,7 +14,7 @@ use crate::report::{self, Spread, Target};
 use crate::server::Server;
 use crate::topic::{Arrival, Listener};
 use crate::workload::Workload;
-use crate::{Options, Result, latency};
+use crate::{Options, Result, broker, latency};
 
 /// Lets the broker's JVM and the connections warm up.
 const WARM_UP: Duration = Duration::from_secs(10);
@@ -27,8 +27,7 @@ type Period = Range<SystemTime>;
 
 #[tokio::main(flavor = "current_thread")]
 pub async fn measure(server: &Server, options: &Options) -> Result {
-    let (brokers, backlog, reads) =
-        (std::env::var("TIDEMILL_TEST_KAFKA")?, Workload::bulk(options), Arc::<AtomicUsize>::default());
+    let (brokers, backlog, reads) = (broker::address()?, Workload::bulk(options), Arc::<AtomicUsize>::default());
     server.sql(latency::TABLE)?;
     backlog.create(server)?;
     let counter = reads.clone();

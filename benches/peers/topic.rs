@@ -12,7 +12,7 @@ use serde::Deserialize;
 use crate::Result;
 
 /// As the sink creates it.
-const PARTITIONS: i32 = 3;
+pub const PARTITIONS: i32 = 3;
 /// Once the writer is done, this long without a message is the end.
 const QUIET: Duration = Duration::from_secs(2);
 
@@ -33,6 +33,19 @@ struct Key {
     id: i64,
 }
 
+/// A `read_committed` consumer at the start of every partition of the topics.
+pub fn reader(brokers: &str, topics: &[impl AsRef<str>], settings: &[(&str, &str)]) -> Result<BaseConsumer> {
+    let mut config = ClientConfig::new();
+    config.set("bootstrap.servers", brokers).set("group.id", "bench").set("enable.auto.commit", "false");
+    config.extend(settings.iter().map(|&(name, value)| (name.to_owned(), value.to_owned())));
+    let (consumer, mut partitions): (BaseConsumer, _) = (config.create()?, TopicPartitionList::new());
+    for (topic, partition) in topics.iter().flat_map(|topic| (0..PARTITIONS).map(move |number| (topic, number))) {
+        partitions.add_partition_offset(topic.as_ref(), partition, Offset::Beginning)?;
+    }
+    consumer.assign(&partitions)?;
+    Ok(consumer)
+}
+
 pub struct Listener {
     done: Arc<AtomicBool>,
     thread: JoinHandle<std::result::Result<Vec<Arrival>, Box<dyn std::error::Error + Send + Sync>>>,
@@ -40,12 +53,7 @@ pub struct Listener {
 
 impl Listener {
     pub fn start(brokers: &str, topic: &str) -> Result<Self> {
-        let mut config = ClientConfig::new();
-        config.set("bootstrap.servers", brokers).set("group.id", "bench").set("enable.auto.commit", "false");
-        let (consumer, mut partitions): (BaseConsumer, _) = (config.create()?, TopicPartitionList::new());
-        (0..PARTITIONS)
-            .try_for_each(|partition| partitions.add_partition_offset(topic, partition, Offset::Beginning))?;
-        consumer.assign(&partitions)?;
+        let consumer = reader(brokers, &[topic], &[])?;
         let done = Arc::<AtomicBool>::default();
         let seen = done.clone();
         let listen = move || {

@@ -40,6 +40,13 @@ impl Workload {
         }
     }
 
+    pub fn deletes(self) -> u64 {
+        match self {
+            Self::Bulk { .. } => 0,
+            Self::Oltp { transactions, .. } => transactions,
+        }
+    }
+
     pub fn host_task(self) -> host::Task {
         match self {
             Self::Bulk { .. } => host::Task::Bulk,

@@ -5,6 +5,7 @@ use fastrand::Rng;
 use serde_json::{Value as Json, json};
 
 use super::testing::*;
+use super::{Format, Protocol, commit_ts};
 use crate::change::*;
 
 /// The text of a one-column row's value.
@@ -97,7 +98,7 @@ fn push_random(random: &mut Rng, row: &mut RowBuf, depth: u8) -> Option<Json> {
     let text = random_text(random);
     let (int, float, time) = (random.i64(..), f64::from_bits(random.u64(..)), Time { micros: random.i64(..) });
     let date = Date { year: random.i32(..), month: random.u8(..), day: random.u8(..) };
-    let (decimal, document) = (format!("{int}.{}", random.u128(..)), format!("{:#}", json!({&text: [int]})));
+    let (decimal, document) = (format!("{int}.{}1", random.u128(..)), format!("{:#}", json!({&text: [int]})));
     let (value, json) = match random.u8(..if depth < 3 { 18 } else { 14 }) {
         0 => (Value::Null, Some(Json::Null)),
         1 => (Value::Int(int), Some(json!(int))),
@@ -133,9 +134,10 @@ fn any_row_is_one_line_of_json_and_agrees_with_typed_rows() {
     let mut random = Rng::with_seed(1);
     for _ in 0..5000 {
         let decimal = Type::Decimal { precision: None, scale: Some(random.i16(-50..50)) };
-        let types = [decimal, Type::Other, Type::Time { precision: 3 }, Type::Bits { length: None }];
+        let list = Type::Array(Box::new(Type::Interval));
+        let types = [decimal, list, Type::Other, Type::Time { precision: 3 }, Type::Bits { length: None }];
         let mut column = Column::key(random_text(&mut random), random.choice(types).unwrap());
-        column.source_type = random.choice(["", "point", "hstore"]).unwrap().into();
+        column.source_type = random.choice(["", "point", "polygon", "hstore"]).unwrap().into();
         let mut row = RowBuf::new();
         let expected = push_random(&mut random, &mut row, 0);
         let blocks = transaction(1, &table([column.clone()]), [(Op::Insert, None, Some(row))]);
@@ -146,9 +148,82 @@ fn any_row_is_one_line_of_json_and_agrees_with_typed_rows() {
             assert_eq!(key.parse::<Json>().unwrap(), after);
             after
         });
+        for params in ["protocol=canal-json", "protocol=debezium&debezium-disable-schema=false"] {
+            let (_, message) = encode(params, false, &blocks).remove(0);
+            let is_text = |value: &Json| value.is_string() || value.is_null();
+            assert!(is_text(&message.parse::<Json>().unwrap()["data"][0][&column.name]) && !message.contains('\n'));
+        }
         assert_eq!(blocks[0].changes().next().unwrap().after_as::<Json>().unwrap(), after);
         if let Some(expected) = expected {
             assert_eq!(after[&column.name], expected);
         }
     }
+}
+
+#[test]
+fn a_format_is_read_from_the_uri_and_a_bad_one_is_named() {
+    let format = |params: &str, default| Format::of(&format!("stdout://?{params}").parse().unwrap(), default);
+    assert_eq!(format("", Some("canal-json")).unwrap().protocol, Protocol::CanalJson);
+    assert_eq!(format("protocol=json", Some("canal-json")).unwrap().protocol, Protocol::Json);
+    for param in ["enable-tidb-extension=yes", "debezium-topic-prefix=a b", "debezium-topic-prefix="] {
+        assert!(format(param, None).unwrap_err().to_string().contains(param));
+    }
+}
+
+#[test]
+fn commit_ts_orders_as_positions_do() {
+    let last = (1 << 40) - 1;
+    let one_run = [0, 1, last, last + 1, u64::MAX].map(Position::at);
+    let files = [(0, 0), (1, 0), (1, last), (2, 0), ((1 << 24) - 1, last)].map(|(file, at)| Position::new(file, at));
+    assert!([one_run, files].iter().all(|positions| positions.map(commit_ts).is_sorted_by(|a, b| a < b)));
+    assert!([(1, u64::MAX), (2, 0), (u64::MAX, 0)].map(|(file, at)| commit_ts(Position::new(file, at))).is_sorted());
+}
+
+#[test]
+fn a_watermark_needs_the_extension_and_compares_with_the_changes_that_it_covers() {
+    let blocks = transaction(9000, &orders(), [(Op::Insert, None, order(1, Value::Null))]);
+    let watermark = Watermark { time_micros: COMMIT_MICROS, ..Watermark::at(Position::at(9000)) };
+    for (protocol, (kind, name), theirs, ours) in [
+        ("json", ("/op", "watermark"), "/position", "/position"),
+        ("canal-json", ("/type", "TIDB_WATERMARK"), "/_tidb/commitTs", "/_tidb/watermarkTs"),
+        ("debezium", ("/op", "m"), "/source/commit_ts", "/source/commit_ts"),
+        ("debezium&debezium-disable-schema=false", ("/payload/op", "m"), "/payload/source/lsn", "/payload/source/lsn"),
+    ] {
+        let (params, mut out) = (format!("protocol={protocol}&enable-tidb-extension=true"), Vec::new());
+        assert!(!encoder(&format!("protocol={protocol}")).watermark(&watermark, &mut out));
+        assert!(encoder(&params).watermark(&watermark, &mut out));
+        let change: Json = encode(&params, false, &blocks)[0].1.parse().unwrap();
+        let message: Json = serde_json::from_slice(&out).unwrap();
+        assert_eq!(message.pointer(kind).unwrap(), name);
+        assert_eq!(message.pointer(ours).unwrap(), change.pointer(theirs).unwrap());
+    }
+}
+
+#[test]
+fn a_stub_has_the_key_and_says_that_it_has_no_more() {
+    let stub = |protocol: &str, table: &std::sync::Arc<Table>, location| {
+        let update = (Op::Update, order(7, Value::Text("huge")), order(7, Value::Text("huge too")));
+        let (blocks, mut out) = (transaction(9000, table, [update]), Vec::new());
+        let change = blocks[0].changes().next().unwrap();
+        let is_written = encoder(&format!("protocol={protocol}")).stub(change, location, &mut out);
+        let text = String::from_utf8(out).unwrap();
+        assert!(is_written != text.is_empty() && !text.contains("huge"), "{text}");
+        text.parse::<Json>().unwrap_or_default()
+    };
+    let marks = |it: &Json| json!([it["key_only"], it["claim_check_location"]]);
+
+    let it = stub("json", &orders(), Some("file:///a"));
+    assert_eq!(json!([it["key"], it["after"], marks(&it)]), json!([{"id": 7}, null, [true, "file:///a"]]));
+    let it = stub("debezium", &orders(), None);
+    let row = json!({"id": 7, "notes": "__debezium_unavailable_value"});
+    assert_eq!(json!([it["before"], it["after"], marks(&it)]), json!([row, row, [true, null]]));
+    let it = stub("debezium&debezium-disable-schema=false", &orders(), None);
+    assert_eq!(it["schema"]["fields"][8]["field"], "key_only");
+    let it = stub("canal-json", &orders(), None);
+    let expected = json!([[{"id": "7"}], {"id": "bigint"}, {"commitTs": 9000, "onlyHandleKey": true}]);
+    assert_eq!(json!([it["data"], it["mysqlType"], it["_tidb"]]), expected);
+
+    let keyless = table([Column::new("id", Type::Int64), Column::new("notes", Type::Text)]);
+    assert_eq!(stub("canal-json", &keyless, Some("a"))["_tidb"], json!({"commitTs": 9000, "claimCheckLocation": "a"}));
+    assert_eq!(stub("canal-json", &keyless, None), Json::Null);
 }

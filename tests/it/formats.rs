@@ -25,10 +25,11 @@ async fn one_change_reaches_a_host_and_every_protocol() {
     let table = source.create_table("shop", "orders", columns).unwrap();
     let runtime = Runtime::builder().source("memory", source.clone()).ephemeral().start().await.unwrap();
     let feed = |id| Changefeed::new(id, "memory://").snapshot(Snapshot::Never);
-    let [(_first, plain), (_second, debezium)] = [1, 1].map(Topic::mock);
+    let [(_first, plain), (_second, debezium), (_third, canal)] = [1, 1, 1].map(Topic::mock);
     let sinks = [
         ("json", plain.uri()),
         ("debezium", debezium.uri() + "?protocol=debezium"),
+        ("canal", canal.uri() + "?protocol=canal-json"),
         ("blackhole", "blackhole://?protocol=debezium".to_owned()),
     ];
     for (id, uri) in &sinks {
@@ -55,4 +56,9 @@ async fn one_change_reaches_a_host_and_every_protocol() {
     assert_eq!(message["after"], json!({"id": u64::MAX, "total": "EtaH", "at": 1_500_000, "tags": "[\n1]"}));
     assert_eq!(message["source"]["name"], "debezium");
     assert!((started..=now_micros()).contains(&message["ts_us"].as_u64().unwrap()), "{message}");
+
+    let message = canal.read().await.concat().remove(0).value;
+    let at = "1970-01-01 00:00:01.500000";
+    assert_eq!(message["data"], json!([{"id": u64::MAX.to_string(), "total": "12345.67", "at": at, "tags": "[\n1]"}]));
+    assert!((started / 1000..=now_micros() / 1000).contains(&message["ts"].as_u64().unwrap()), "{message}");
 }

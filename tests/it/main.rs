@@ -4,6 +4,7 @@ mod balancing;
 mod cli;
 mod conformance;
 mod crash;
+mod debezium;
 mod examples;
 mod formats;
 mod kafka;

@@ -4,6 +4,7 @@ import io.debezium.engine.format.JsonByteArray;
 import io.debezium.engine.format.KeyValueHeaderChangeEventFormat;
 import java.io.IOException;
 import java.io.Reader;
+import java.net.URI;
 import java.nio.charset.StandardCharsets;
 import java.nio.file.Files;
 import java.nio.file.Path;
@@ -40,14 +41,10 @@ public final class Consumer implements DebeziumEngine.ChangeConsumer<ChangeEvent
     }
 
     public static void main(String[] args) throws IOException {
-        Properties settings = new Properties();
-        try (Reader file = Files.newBufferedReader(Path.of(args[2]))) {
-            settings.load(file);
-        }
         Forwarder forwarder = args.length > 3 ? new Forwarder(args[3]) : null;
         Class<JsonByteArray> json = JsonByteArray.class;
         DebeziumEngine.create(KeyValueHeaderChangeEventFormat.of(json, json, json))
-                .using(settings)
+                .using(settings(Path.of(args[2])))
                 .using((success, message, error) -> {
                     System.err.println("the engine stopped early: " + message);
                     Runtime.getRuntime().halt(1);
@@ -55,6 +52,30 @@ public final class Consumer implements DebeziumEngine.ChangeConsumer<ChangeEvent
                 .notifying(new Consumer(args[0].equals("latency"), Long.parseLong(args[1]), forwarder))
                 .build()
                 .run();
+    }
+
+    /** The file names the slot, the publication and the topic prefix, and the database as a {@code uri}. */
+    private static Properties settings(Path path) throws IOException {
+        Properties settings = new Properties();
+        try (Reader file = Files.newBufferedReader(path)) {
+            settings.load(file);
+        }
+        URI uri = URI.create((String) settings.remove("uri"));
+        String[] login = uri.getUserInfo().split(":", 2);
+        settings.put("name", "peer");
+        settings.put("connector.class", "io.debezium.connector.postgresql.PostgresConnector");
+        settings.put("database.hostname", uri.getHost());
+        settings.put("database.port", Integer.toString(uri.getPort()));
+        settings.put("database.user", login[0]);
+        settings.put("database.password", login[1]);
+        settings.put("database.dbname", uri.getPath().substring(1));
+        settings.put("plugin.name", "pgoutput");
+        settings.put("snapshot.mode", "no_data");
+        // Four headers on every record, which Tidemill does not write.
+        settings.put("extended.headers.enabled", "false");
+        settings.put("offset.storage", "org.apache.kafka.connect.storage.FileOffsetBackingStore");
+        settings.put("offset.storage.file.filename", path + ".offsets");
+        return settings;
     }
 
     @Override

@@ -1,6 +1,8 @@
 //! The `canal-json` protocol, in TiCDC's dialect.
 
 mod column;
+#[cfg(test)]
+mod tests;
 
 use std::time::Duration;
 
@@ -95,7 +97,10 @@ impl Layout {
             key_names: fragment(|out| {
                 out.raw(r#","pkNames":"#);
                 if table.has_key() {
-                    table.key_in_order().fold(out.raw("["), |out, (_, column)| out.string(&column.name).raw(",")).close(b']');
+                    table
+                        .key_in_order()
+                        .fold(out.raw("["), |out, (_, column)| out.string(&column.name).raw(","))
+                        .close(b']');
                 } else {
                     out.raw("null");
                 }

@@ -5,8 +5,7 @@ use super::logical::Logical;
 use crate::change::{Column, Date, Interval, Time, Timestamp, Type, Value};
 
 /// Besides enums, the types for which Debezium reads a default.
-const TYPES: &str =
-    "bit varbit bool bpchar varchar text numeric float4 float8 int2 int4 int8 json jsonb uuid date time timestamp timestamptz interval";
+const TYPES: &str = "bit varbit bool bpchar varchar text numeric float4 float8 int2 int4 int8 json jsonb uuid date time timestamp timestamptz interval";
 const CLOCKS: [&str; 5] = ["current_timestamp", "current_time", "current_date", "localtime", "localtimestamp"];
 
 /// As JSON.
@@ -72,9 +71,9 @@ fn parse<'t>(ty: &Type, text: &'t str) -> Option<Value<'t>> {
         Type::Date => Value::Date(date()?),
         Type::Time { .. } => Value::Time(time()?),
         Type::Timestamp { .. } => Value::Timestamp(civil(text.parse().ok()?)?),
-        Type::TimestampTz => {
-            Value::TimestampTz(Timestamp::from_unix_micros(text.parse::<jiff::Timestamp>().ok()?.as_microsecond().into())?)
-        }
+        Type::TimestampTz => Value::TimestampTz(Timestamp::from_unix_micros(
+            text.parse::<jiff::Timestamp>().ok()?.as_microsecond().into(),
+        )?),
         Type::Interval => Value::Interval(interval(text.parse().ok()?)?),
         _ => return None,
     })

@@ -164,7 +164,9 @@ impl Logical {
             (Value::Text(bit @ ("0" | "1")), Self::Bit) => write_value(out, Value::Bool(bit == "1")),
             (Value::Text(bits), Self::Bits { .. }) => write_bits(out, bits),
             (Value::Text(text), Self::Hstore) => return or_string(out, text, hstore::write),
-            (Value::Text(text), Self::Figure(figure)) => return or_string(out, text, |out, text| figure.write(out, text)),
+            (Value::Text(text), Self::Figure(figure)) => {
+                return or_string(out, text, |out, text| figure.write(out, text));
+            }
             (Value::Array(array), Self::Array(element)) => return write_array(out, array, element),
             (Value::Record(record), Self::Record(fields)) => return write_record(out, record, fields),
             _ => {

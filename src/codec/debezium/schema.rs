@@ -125,9 +125,11 @@ impl Schema {
             Figure::Point => Self::structure([number("x"), number("y"), ("wkb", Self::plain("bytes")), srid])
                 .logical("data.geometry.Point")
                 .doc("Geometry (POINT)"),
-            Figure::Circle => Self::structure([("center", Self::of_figure(Figure::Point).required()), number("radius")])
-                .logical("data.geometry.Circle")
-                .doc("Geometry (CIRCLE)"),
+            Figure::Circle => {
+                Self::structure([("center", Self::of_figure(Figure::Point).required()), number("radius")])
+                    .logical("data.geometry.Circle")
+                    .doc("Geometry (CIRCLE)")
+            }
             Figure::Line => {
                 Self::structure(["a", "b", "c"].map(number)).logical("data.geometry.Line").doc("Geometry (LINE)")
             }

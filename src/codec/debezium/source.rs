@@ -65,7 +65,11 @@ impl Source {
         out.raw(r#"\"]","ts_us":"#).int(micros).raw(r#","ts_ns":"#).int(i128::from(micros) * 1000).raw(r#","schema":"#);
         let out = &mut self.after_names;
         out.clear();
-        out.raw(r#","txId":"#).int(id).raw(r#","lsn":"#).int(lsn).raw(r#","xmin":null,"origin":null,"origin_lsn":null"#);
+        out.raw(r#","txId":"#)
+            .int(id)
+            .raw(r#","lsn":"#)
+            .int(lsn)
+            .raw(r#","xmin":null,"origin":null,"origin_lsn":null"#);
         if self.has_commit_ts {
             out.raw(r#","commit_ts":"#).int(commit_ts(position));
         }

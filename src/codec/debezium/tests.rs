@@ -99,7 +99,7 @@ fn types_have_debeziums_default_encodings() {
         (of(Type::TimeTz), Value::TimeTz(TIME, 14 * 3600), json!("23:14:15.123456Z")),
         (of(Type::Timestamp { precision: 6 }), Value::Timestamp(AT), json!(1_709_212_455_123_456_i64)),
         (of(Type::Timestamp { precision: 3 }), Value::Timestamp(before_1970), json!(-1)),
-        (of(Type::Timestamp { precision: 6 }), Value::Infinity, json!(9_223_372_036_825_200_000_i64)),
+        (of(Type::Timestamp { precision: 6 }), Value::Infinity, json!(i64::MAX)),
         (of(Type::TimestampTz), Value::TimestampTz(AT), json!("2024-02-29T13:14:15.123456Z")),
         (of(Type::TimestampTz), Value::NegInfinity, json!("-infinity")),
         (of(Type::Interval), Value::Interval(interval), json!(37_091_106_789_000_i64)),
@@ -132,4 +132,22 @@ fn the_placeholder_takes_its_columns_form() {
         (list(Type::Int32), Value::Unchanged, json!(TEXT.as_bytes())),
         (other("hstore"), Value::Unchanged, json!(json!({TEXT: TEXT}).to_string())),
     ]);
+}
+
+#[test]
+fn a_schema_is_true_to_its_payload_in_every_message() {
+    let row = |id, price| Some(RowBuf::from_iter([id, price]));
+    let table = table([Column::key("id", Type::Date), Column::new("price", numeric(Some(2)))]);
+    let fitting = || (Op::Update, None, row(Value::Date(DAY), Value::Decimal("1.50")));
+    let misfits = (Op::Update, None, row(Value::Infinity, Value::Unchanged));
+    let blocks = transaction(1, &table, [fitting(), misfits, fitting()]);
+    let summary = |(key, value): (String, String)| {
+        let (key, value): (Json, Json) = (key.parse().unwrap(), value.parse().unwrap());
+        let [before, after] = [0, 1].map(|row| value["schema"]["fields"][row]["fields"][1]["type"].clone());
+        json!([key["schema"]["name"], key["schema"]["fields"][0]["type"], before, after])
+    };
+    let params = "protocol=debezium&debezium-disable-schema=false&debezium-topic-prefix=old";
+    let expected = [("int32", "bytes"), ("string", "string"), ("int32", "bytes")];
+    let expected = expected.map(|(key, after)| json!(["old.public.orders.Key", key, "bytes", after]));
+    assert_eq!(encode(params, false, &blocks).into_iter().map(summary).collect::<Vec<_>>(), expected);
 }

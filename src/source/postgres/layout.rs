@@ -135,6 +135,11 @@ impl Resolver {
         }
         let partition = root.is_some();
         let (id, name) = root.unwrap_or_else(|| (relation.id, relation.name.clone()));
+        // A partition that has since left its table must still have the table's key.
+        let key_columns = match placement.root {
+            found if partition && found != Some(id) => place(server, sql, id, None).await?.key_columns,
+            _ => placement.key_columns,
+        };
         let id = TableId(id.into());
 
         let sent = |name: &String| relation.columns.iter().any(|column| column.name == *name);
@@ -150,7 +155,7 @@ impl Resolver {
         let mut columns = Vec::new();
         for (index, (attribute, (mut column, shape))) in relation.columns.iter().zip(described).enumerate() {
             column.key = if relation.full { primary_key.contains(&column.name) } else { attribute.identity };
-            if let Some((rank, known)) = (0..).zip(&placement.key_columns).find(|(_, known)| known.name == column.name) {
+            if let Some((rank, known)) = (0..).zip(&key_columns).find(|(_, known)| known.name == column.name) {
                 (column.declared.key_rank, column.declared.default) = (rank, known.default.clone());
             }
             columns.push((column, Field { index, identity: attribute.identity, shape }));

@@ -19,7 +19,8 @@ CREATE TABLE kinds (
     r4 int4range, r8 int8range, rn numrange, rd daterange, rts tsrange, rtz tstzrange,
     flags bool[], i2s int2[], i4s int4[], i8s int8[], f4s float4[], f8s float8[], fixeds numeric(6,2)[], frees numeric[],
     texts text[], shorts varchar(5)[], raws bytea[], days date[], times time[], stamps timestamp[], stamps3 timestamp(3)[],
-    ats timestamptz[], uids uuid[], docs jsonb[], labels size[], hosts inet[]
+    ats timestamptz[], uids uuid[], docs jsonb[], labels size[], hosts inet[], tzs timetz[], pairses hstore[],
+    letter "char", var1 varbit(1), disc circle, axis line, segment lseg, frame box, trail path, loop path, shape polygon
 );
 
 -- Keys: their order, their types, and the defaults that their schemas name.
@@ -35,17 +36,20 @@ CREATE TABLE generated_keys (
 );
 CREATE TABLE constant_keys (
     a int2 DEFAULT 7, b int DEFAULT -7, c int8 DEFAULT 9000000000, d bool DEFAULT true, e text DEFAULT 'it''s 😀',
-    f char(3) DEFAULT 'ab', g numeric(8,2) DEFAULT 1.555, h numeric DEFAULT 1.5, i float4 DEFAULT 1.5,
+    f char(3) DEFAULT 'ab', g numeric(8,2) DEFAULT 1.555, zeros1 numeric DEFAULT 10.50, i float4 DEFAULT 1.5,
     j float8 DEFAULT 1e10, k uuid DEFAULT '0a0b0c0d-0000-4000-8000-00000000000e', l date DEFAULT '2020-02-29',
     m time DEFAULT '01:02:03.5', n timestamp DEFAULT '2020-02-29 01:02:03.5',
     o timestamptz DEFAULT '2020-02-29 01:02:03.5+02', p size DEFAULT 'large', q bytea DEFAULT '\x00ff',
     r bit(1) DEFAULT '1', s bit(4) DEFAULT '0110', t interval DEFAULT '1 mon 2 days 3 s', u jsonb DEFAULT '{"a": 1}',
     v inet DEFAULT '192.0.2.1', w int[] DEFAULT '{1}', x citext DEFAULT 'Ab', y price DEFAULT 2,
     z timetz DEFAULT '01:02:03+02', aa money DEFAULT 3, ab oid DEFAULT 4, ac varbit DEFAULT '101',
-    PRIMARY KEY (a, b, c, d, e, f, g, h, i, j, k, l, m, n, o, p, q, r, s, t, u, v, w, x, y, z, aa, ab, ac)
+    ad numeric(8,2) DEFAULT 1.5, ae text DEFAULT 'f(x)', zeros2 numeric DEFAULT 100.0,
+    PRIMARY KEY (a, b, c, d, e, f, g, zeros1, i, j, k, l, m, n, o, p, q, r, s, t, u, v, w, x, y, z, aa, ab, ac, ad, ae, zeros2)
 );
 CREATE TABLE floats (wide float8, narrow float4, PRIMARY KEY (wide, narrow));
 CREATE TABLE "9-odd.Name" ("the key" text PRIMARY KEY);
+
+CREATE TABLE priced (amount numeric(8,2), at timestamptz(0), PRIMARY KEY (at, amount));
 
 -- Old rows.
 CREATE TABLE whole (b int, a int, note text, PRIMARY KEY (a, b));
@@ -68,5 +72,6 @@ ALTER TABLE toasted
 -- What Debezium loses or alters.
 CREATE TABLE losses (
     id int PRIMARY KEY, defaulted int DEFAULT 42, required text NOT NULL, nan numeric(6,2), endless numeric,
-    never date, grid int[], shifted int[], box parcel, area circle, no_float float8
+    zeros numeric, never date, ages interval, grid int[], shifted int[], box parcel, spans interval[], lsn pg_lsn,
+    identifier name, masks bit(3)[], no_float float8, ring polygon
 );

@@ -66,11 +66,16 @@ impl Topic {
 
     /// Every message now in it: one list for each partition, in order. A missing topic has no partitions.
     pub async fn read(&self) -> Vec<Vec<Message>> {
-        let topic = self.clone();
-        tokio::task::spawn_blocking(move || topic.read_blocking()).await.unwrap()
+        self.read_as(|message| message.into()).await
     }
 
-    fn read_blocking(&self) -> Vec<Vec<Message>> {
+    /// As [`read`](Self::read), in a form of the caller's own.
+    pub async fn read_as<M: Clone + Send + 'static>(&self, convert: fn(&BorrowedMessage<'_>) -> M) -> Vec<Vec<M>> {
+        let topic = self.clone();
+        tokio::task::spawn_blocking(move || topic.read_blocking(convert)).await.unwrap()
+    }
+
+    fn read_blocking<M: Clone>(&self, convert: fn(&BorrowedMessage<'_>) -> M) -> Vec<Vec<M>> {
         let consumer: BaseConsumer = (self.config())
             .set("group.id", "unused")
             .set("enable.auto.commit", "false")
@@ -100,7 +105,7 @@ impl Topic {
             let message = message.unwrap();
             let partition = message.partition() as usize;
             if unread[partition].contains(&message.offset()) {
-                partitions[partition].push(Message::from(&message));
+                partitions[partition].push(convert(&message));
             }
             unread[partition].start = message.offset() + 1;
         }
