@@ -30,7 +30,8 @@ impl Pace {
             self.bytes = (self.bytes * 2).min(MOST_BYTES);
         }
         // It settles where about one transaction in twenty collides.
-        self.gap = match waited >= COLLISION {
+        // A large one waits for its own bytes, and loses nothing by a collision while it is still being encoded.
+        self.gap = match waited >= COLLISION && bytes < LEAST_BYTES {
             true => (self.gap + GAP_STEP).min(COLLISION / 2),
             false => self.gap.saturating_sub(GAP_STEP / 20),
         };

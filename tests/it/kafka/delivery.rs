@@ -104,8 +104,9 @@ async fn every_change_arrives_once_across_moves_and_a_pause() {
             shop.insert(&shop.orders, [round * 50 + id], "x");
         }
         let to = tidemill::Destination::forced(NodeId(1 + round as u32 % 2));
-        eventually("the last move has ended", async || shop.runtime.move_table("feed", "shop.orders", to).await.ok())
-            .await;
+        for id in shop.runtime.move_table("feed", "shop.orders", to).await.unwrap() {
+            shop.runtime.move_ended(id).await.unwrap();
+        }
         if round == 3 {
             shop.runtime.pause("feed").await.unwrap();
             shop.runtime.resume("feed").await.unwrap();

@@ -99,11 +99,16 @@ impl Topic {
     /// Every committed message now in it: one list for each partition, in order. A missing topic has no partitions.
     /// It waits for the end of any transaction that is open.
     pub async fn read(&self) -> Vec<Vec<Message>> {
-        let topic = self.clone();
-        tokio::task::spawn_blocking(move || topic.read_blocking()).await.unwrap()
+        self.read_as(|message| message.into()).await
     }
 
-    fn read_blocking(&self) -> Vec<Vec<Message>> {
+    /// As [`read`](Self::read), in a form of the caller's own.
+    pub async fn read_as<M: Clone + Send + 'static>(&self, convert: fn(&BorrowedMessage<'_>) -> M) -> Vec<Vec<M>> {
+        let topic = self.clone();
+        tokio::task::spawn_blocking(move || topic.read_blocking(convert)).await.unwrap()
+    }
+
+    fn read_blocking<M: Clone>(&self, convert: fn(&BorrowedMessage<'_>) -> M) -> Vec<Vec<M>> {
         let consumer = |isolation| -> BaseConsumer {
             (self.config())
                 .set("isolation.level", isolation)
@@ -146,7 +151,7 @@ impl Topic {
             let message = message.unwrap();
             let partition = message.partition() as usize;
             if wanted[partition].contains(&message.offset()) {
-                partitions[partition].push(Message::from(&message));
+                partitions[partition].push(convert(&message));
             }
         }
         partitions

@@ -114,15 +114,27 @@ async fn closing_acknowledges_nothing_and_withdraws_what_is_not_yet_sent() {
         sink.close().await;
         assert!(started.elapsed() < CLOSE_TIMEOUT);
         assert_eq!((feeder.settle().await, feeder.acked), (None, 0));
-        // Each of its threads holds the cluster.
-        while Arc::strong_count(&sink.cluster) > 1 {
-            assert!(started.elapsed() < LONG);
-            tokio::time::sleep(Duration::from_millis(10)).await;
-        }
 
         mock.broker_up(1).unwrap();
         assert_eq!((write(&target.connect().await, &mut Feeder::new(), [10]).await, target.ids()), (None, vec![10]));
     }
+}
+
+#[tokio::test]
+async fn closing_ends_every_thread_though_the_broker_is_frozen() {
+    let ((mock, target), mut feeder) = (Target::mock(1, ""), Feeder::new());
+    let (sink, lease) = (target.connect().await, lease(1, Takeover::Unclean(vec![NodeId(2)])));
+    mock.broker_round_trip_time(1, LONG).unwrap();
+    sink.write(feeder.batch([1], "x")).await.unwrap();
+    assert!(tokio::time::timeout(Duration::from_millis(300), sink.open(&lease)).await.is_err());
+    let started = Instant::now();
+    sink.close().await;
+    // Each of its threads holds the cluster.
+    while Arc::strong_count(&sink.cluster) > 1 {
+        assert!(started.elapsed() < Duration::from_secs(5));
+        tokio::time::sleep(Duration::from_millis(10)).await;
+    }
+    assert_eq!((feeder.settle().await, feeder.acked), (None, 0));
 }
 
 #[tokio::test]

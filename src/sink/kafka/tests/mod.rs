@@ -11,7 +11,7 @@ use rdkafka::{Message, Offset, TopicPartitionList};
 use serde_json::Value;
 
 use super::*;
-use crate::change::NodeId;
+use crate::change::{Epoch, NodeId, Span, SpanId, TableId, TableName};
 use crate::codec::testing::{Feeder, context};
 use crate::error::ErrorKind;
 
@@ -90,6 +90,11 @@ impl Target {
     fn ids(&self) -> Vec<i64> {
         self.messages().iter().map(|(.., value)| value["key"]["id"].as_i64().unwrap()).collect()
     }
+}
+
+fn lease(table: u64, takeover: Takeover) -> Lease {
+    let span = Span::whole(SpanId(table), vec![(TableId(table), TableName::new("public", "orders"))]);
+    Lease { span: Arc::new(span), epoch: Epoch(2), takeover }
 }
 
 /// Writes one transaction. Gives the error, if it is not acknowledged.

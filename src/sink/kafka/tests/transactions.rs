@@ -5,12 +5,7 @@ use futures_util::future::try_join_all;
 use super::super::producer::{Producer, Record};
 use super::super::progress::Fact;
 use super::*;
-use crate::change::{Epoch, Position, Span, SpanId, TableId, TableName, Version};
-
-fn lease(table: u64, takeover: Takeover) -> Lease {
-    let span = Span::whole(SpanId(table), vec![(TableId(table), TableName::new("public", "orders"))]);
-    Lease { span: Arc::new(span), epoch: Epoch(2), takeover }
-}
+use crate::change::{Position, Version};
 
 fn held(position: u64, ordinal: u32) -> Held {
     Held { table: TableId(1), hashes: 0..=u32::MAX, through: Version { position: Position::at(position), ordinal } }
