@@ -364,7 +364,10 @@ impl Ownership {
     }
 
     fn revoke(&mut self, now: Time, out: &mut Vec<Effect>) {
-        self.reported.checkpoint = self.report().checkpoint;
+        // A span that was only just given out holds the checkpoint once it is flushed.
+        self.flush(out);
+        let Report { checkpoint, fault, .. } = self.report();
+        (self.reported.checkpoint, self.reported.fault) = (checkpoint, fault);
         self.roster.next_epoch();
         let unheard = self.charter.nodes.iter().chain(self.roster.grants.keys()).copied().collect();
         self.phase = Phase::Revoking { unheard, deadline: now + REVOKE_LIMIT };

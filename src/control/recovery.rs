@@ -29,6 +29,8 @@ const CALM: Duration = Duration::from_secs(60);
 
 struct Trouble {
     error: Error,
+    /// False while a new sink has neither failed nor proved itself.
+    current: bool,
     /// When it began, or when the last response to the retry limit ended.
     since: Time,
     built: Time,
@@ -100,6 +102,7 @@ impl Recovery {
             let is_mended = |trouble: &Trouble| {
                 trouble.rebuild_at.is_none() && (gained || !waits && now >= trouble.built + PROBATION)
             };
+            self.troubles.entry(node).and_modify(|trouble| trouble.current = false);
             if self.troubles.get(&node).is_some_and(is_mended) {
                 tracing::info!(%node, "the sink works again");
                 self.troubles.remove(&node);
@@ -111,9 +114,9 @@ impl Recovery {
                 out.push(Effect::Fault(Some(node), error.clone(), Response::Retry));
             }
             let (error, backoff) = (error.clone(), Backoff::SINK);
-            Trouble { error, since: now, built: Time::ZERO, rebuild_at: None, backoff, leaving: false }
+            Trouble { error, current: true, since: now, built: Time::ZERO, rebuild_at: None, backoff, leaving: false }
         });
-        trouble.error.clone_from(error);
+        (trouble.error, trouble.current) = (error.clone(), true);
         if heartbeat.sink_fault.is_some() && error.class() != Class::Halt && trouble.rebuild_at.is_none() {
             trouble.rebuild_at = Some(now + trouble.backoff.next(&mut self.random));
         }
@@ -154,7 +157,11 @@ impl Recovery {
         let Some(trouble) = self.troubles.get_mut(&node).filter(|it| it.error.class() != Class::Halt) else { return };
         if transfers.take_failed_relocation(node) {
             trouble.leaving = false;
-        } else if !trouble.leaving && is_promising && scene.now >= self.next_relocation.max(since + RELOCATE_AFTER) {
+        } else if !trouble.leaving
+            && trouble.current
+            && is_promising
+            && scene.now >= self.next_relocation.max(since + RELOCATE_AFTER)
+        {
             (trouble.leaving, self.next_relocation) = (true, scene.now + self.relocations.next(&mut self.random));
         }
         if trouble.leaving {
@@ -174,7 +181,7 @@ impl Recovery {
 
     fn rebuild(&mut self, node: NodeId, transfers: &Transfers, scene: &mut Scene<'_>) {
         let (now, closed) = (scene.now, scene.roster.grants.get(&node).is_some_and(|grant| grant.closed));
-        let since = self.troubles.get(&node).map(|trouble| trouble.since);
+        let since = self.troubles.get(&node).filter(|trouble| trouble.current).map(|trouble| trouble.since);
         let overdue = since.filter(|since| now >= *since + self.limit);
         if closed && transfers.is_relocating(node) {
             return;

@@ -159,9 +159,10 @@ impl Transfer {
             let transit = heartbeat.and_then(|heartbeat| heartbeat.transit_of(span));
             let connected = heartbeat.is_some_and(|heartbeat| heartbeat.connected);
             let done = match (step, transit) {
-                (MoveStep::Prepare, Some(&Transit::Standby { resolved, live })) => {
+                (MoveStep::Prepare, Some(&Transit::Standby { resolved, live, full })) => {
                     warmth = Some(warmth.map_or(resolved, |warmth| warmth.min(resolved)));
-                    connected && (live || resolved > self.start && resolved >= self.goals[0])
+                    // A transaction that is larger than its store never moves a standby's watermark.
+                    connected && (live || (full || resolved > self.start) && resolved >= self.goals[0])
                 }
                 (MoveStep::Prepare, Some(&Transit::Filling(resolved))) => {
                     warmth = Some(warmth.map_or(resolved, |warmth| warmth.min(resolved)));

@@ -145,10 +145,12 @@ pub(crate) struct Heartbeat {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Transit {
-    /// A standby has all changes up to `resolved`. It is `live` if it keeps up with the live stream.
+    /// A standby has all changes up to `resolved`. It is `live` if it keeps up with the live stream, and `full` if
+    /// its store takes no more.
     Standby {
         resolved: Position,
         live: bool,
+        full: bool,
     },
     /// A standby has all changes up to here, and has not heard from the Reader yet.
     Filling(Position),

@@ -171,7 +171,11 @@ impl Intake {
             return Transit::Filling(resolved);
         }
         let at_head = self.standing.as_ref().is_some_and(|standing| resolved >= standing.head.position);
-        Transit::Standby { resolved, live: at_head && self.stage().is_none() }
+        Transit::Standby {
+            resolved,
+            live: at_head && self.stage().is_none(),
+            full: matches!(self.room, Room::Detached(_)),
+        }
     }
 
     /// Its progress over the `period` since the last call, if it is catching up.
