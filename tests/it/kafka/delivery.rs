@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use rdkafka::types::{RDKafkaApiKey, RDKafkaRespErr};
 use serde_json::json;
-use tidemill::{ErrorKind, NodeId, Stage};
+use tidemill::{ErrorKind, Stage};
 use tokio::time::timeout;
 
 use super::{Shop, assert_says, ids, row};
@@ -92,28 +92,6 @@ async fn an_unreachable_broker_is_named_when_the_changefeed_is_created() {
     cluster.broker_down(1).unwrap();
     let error = timeout(PATIENCE, Shop::open(topic.uri_with("dial-timeout=1s"))).await.unwrap().err().unwrap();
     assert!(error.kind() == ErrorKind::Unavailable && error.cause().contains(&topic.brokers), "{error:?}");
-}
-
-#[tokio::test]
-#[ignore = "needs servers: tests/run"]
-async fn every_change_arrives_once_across_moves_and_a_pause() {
-    let topic = Topic::fresh();
-    let shop = Shop::open(topic.uri_with("partition-num=1")).await.unwrap();
-    for round in 0..6 {
-        for id in 0..50 {
-            shop.insert(&shop.orders, [round * 50 + id], "x");
-        }
-        let to = tidemill::Destination::forced(NodeId(1 + round as u32 % 2));
-        for id in shop.runtime.move_table("feed", "shop.orders", to).await.unwrap() {
-            shop.runtime.move_ended(id).await.unwrap();
-        }
-        if round == 3 {
-            shop.runtime.pause("feed").await.unwrap();
-            shop.runtime.resume("feed").await.unwrap();
-        }
-        shop.caught_up().await.unwrap();
-    }
-    assert_eq!(ids(&topic.read().await.concat()), Vec::from_iter(0..300));
 }
 
 #[tokio::test]

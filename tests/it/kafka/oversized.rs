@@ -4,7 +4,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 use tidemill::ErrorKind;
 
-use super::{Shop, assert_says, ids};
+use super::{Shop, assert_says, ids, row};
 use crate::support::kafka::Topic;
 
 const HANDLE: &str = "[sink.kafka-config.large-message-handle]\nlarge-message-handle-option";
@@ -16,8 +16,9 @@ async fn an_oversized_row_is_named_and_nothing_passes_it_until_the_limit_is_rais
     topic.create(1, &[("max.message.bytes", "10000")]).await;
     let shop = Shop::open(topic.uri()).await.unwrap();
     // Together these are far above the limit too.
-    shop.insert(&shop.orders, 0..1000, "small");
-    let position = shop.insert(&shop.orders, [1000], &"x".repeat(3_000_000));
+    let small = (0..1000).fold(shop.source.transaction(), |all, id| all.insert(&shop.orders, row(id, "small")));
+    // It stops inside a transaction, and only the progress topic knows where.
+    let position = small.insert(&shop.orders, row(1000, &"x".repeat(3_000_000))).commit().unwrap();
     shop.insert(&shop.orders, [1001], "small");
 
     let error = shop.failure().await;
