@@ -95,9 +95,11 @@ fn survives_a_fault_at_every_step(setup: &str, action: &str) {
     }
     each((0..).zip(cases), |(seed, fault)| {
         let run = if fault.ends_with("7s") { "7500ms" } else { "2s" };
+        let once = ["on", "on", "off"][seed % 3];
         // The burst reaches the disk, and the latency keeps the steps apart.
         let text = format!(
             "cluster seed={seed} memory=64KiB\n feed f tables=t ordering=key ack=60ms quota=16KiB move-deadline=1s \
+             exactly-once={once} \
              switch-deadline=600ms\n {setup}\n settle\n load t rate=20\n fault reorder all by=10ms\n run 200ms\n \
              write t rows=40 row=1500 over=1ms\n {fault}\n {action}\n run {run}\n check sprung"
         );

@@ -224,3 +224,32 @@ async fn a_changefeed_rides_out_a_restart_of_the_server() {
     assert_eq!(take(&mut batches, 1).await, ["insert t (*id=2 v=2)"]);
     runtime.shutdown().await.unwrap();
 }
+
+#[tokio::test]
+#[ignore = "needs servers: tests/run"]
+async fn a_paused_changefeed_past_max_retained_bytes_lets_the_slot_go_on() {
+    let (server, folder) = (PrivateServer::start(&[]).await, tempfile::tempdir().unwrap());
+    let db = server.database().await;
+    db.execute(TABLE).await;
+    let runtime = builder(folder.path()).start().await.unwrap();
+    let feed = changefeed("late", &db, "t").sink("blackhole://").settings("source.max-retained-bytes = 2_000_000");
+    runtime.create(feed).await.unwrap();
+    runtime.pause("late").await.unwrap();
+    let status = || runtime.status("late").unwrap();
+
+    db.execute("CREATE TABLE some_log AS SELECT generate_series(1, 10000)").await;
+    eventually("the status shows the log", async || status().retained_bytes.filter(|bytes| *bytes > 500_000)).await;
+    assert_eq!(status().state, State::Stopped);
+
+    db.execute("CREATE TABLE more_log AS SELECT generate_series(1, 50000)").await;
+    let released =
+        format!("SELECT 1 FROM pg_replication_slots WHERE confirmed_flush_lsn >= '{}'", end_of_log(&db).await);
+    eventually("the slot lets go", async || db.column(&released).await.pop()).await;
+    runtime.shutdown().await.unwrap();
+
+    let runtime = builder(folder.path()).start().await.unwrap();
+    let error = runtime.resume("late").await.unwrap_err();
+    assert!(error.kind() == ErrorKind::HistoryGone && error.cause().contains("max-retained-bytes"), "{error}");
+    runtime.remove("late").await.unwrap();
+    assert_eq!(db.slots().await, [""; 0]);
+}
