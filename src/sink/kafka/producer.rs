@@ -180,15 +180,17 @@ impl Producer {
 
     /// Repeats a call until it has an outcome. Each takes up where the last one timed out.
     fn transact(&self, action: &str, call: impl Fn(&BaseProducer<Reports>) -> KafkaResult<()>) -> Result<()> {
-        while self.is_transactional {
+        if !self.is_transactional {
+            return Ok(());
+        }
+        loop {
             match call(&self.client) {
-                Ok(()) => break,
+                Ok(()) => return Ok(()),
                 Err(KafkaError::Transaction(error)) if error.is_retriable() => self.check()?,
                 Err(error) => return Err(self.failed(action, &error)),
             }
             std::thread::sleep(RETRY_PAUSE);
         }
-        Ok(())
     }
 
     fn failed(&self, action: &str, error: &KafkaError) -> Error {
