@@ -218,7 +218,8 @@ fn a_span_that_lags_is_moved_from_its_store_with_a_clean_takeover() {
     Simulation::run(9, async |simulation| {
         let mut world = World::new(simulation, 1, "").await;
         world.sink.set(Mood::Slow(Duration::from_millis(900)));
-        world.load(20).await;
+        (0..1_000).for_each(|_| _ = world.tables.write([0], 4_000));
+        world.load(1).await;
         let [id] = world.runtime.move_table("feed", "app.t0", N2).await.unwrap()[..] else { panic!() };
         world.load(3).await;
         assert_eq!(world.runtime.move_ended(id).await.unwrap().outcome, Some(MoveOutcome::Done));

@@ -9,22 +9,25 @@
 //! Every span has one owner or is waiting for one, and in either case holds the checkpoint. A move changes that only
 //! in the one step in which the destination takes over the place where the origin stopped.
 
+mod orphans;
+mod report;
+
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
 use std::time::{Duration, SystemTime};
+
+use orphans::Unowned;
 
 use super::mover::Brief;
 use super::recovery::Recovery;
 use super::roster::{Grant, Roster};
-use super::transfer::{TABLES_SHOWN, Transfer};
 use super::transfers::{Scene, Transfers};
 use super::{Response, SpanStatus};
 use crate::actor::{Address, Time};
-use crate::change::{Position, Span, SpanId, Watermark};
-use crate::error::{Class, Error, ErrorKind};
+use crate::change::{Position, Span, SpanId};
+use crate::error::{Class, Error};
 use crate::protocol::{
-    Assignment, BlockedBy, Charter, Duty, Flow, Heartbeat, Mode, MoveId, MoveOutcome, MoveStatus, NodeId, Purpose,
-    REPEAT_TICKS, Report, Stage, TICK, ToMaintainer, ToManager, ToNode, ToScheduler, Turn, View,
+    Assignment, Charter, Flow, Heartbeat, MoveId, MoveOutcome, MoveStatus, NodeId, Purpose, REPEAT_TICKS, Report,
+    ToMaintainer, ToManager, ToNode, ToScheduler, Turn, View,
 };
 use crate::sink::Takeover;
 
@@ -55,20 +58,6 @@ enum Phase {
     Running,
     Revoking { unheard: BTreeSet<NodeId>, deadline: Time },
     Stopped,
-}
-
-/// A span without an owner: where it starts, and who may have been writing it.
-type Orphan = (Arc<Span>, Watermark, Takeover);
-
-#[derive(Default)]
-struct Unowned {
-    spans: Vec<Orphan>,
-    /// The nodes that had no sink at the survey. One that is given a span fences its earlier sinks by connecting.
-    idle: BTreeSet<NodeId>,
-    /// Names the question to the Scheduler about just these.
-    request: u64,
-    failed: Option<NodeId>,
-    ticks: u32,
 }
 
 pub(super) struct Ownership {
@@ -129,16 +118,7 @@ impl Ownership {
             (ToMaintainer::Heartbeat { node, heartbeat }, Phase::Running) => {
                 self.hear(node, heartbeat, now, fresh, out)
             }
-            (ToMaintainer::Placement { request, nodes }, Phase::Running) => {
-                if request == self.unowned.request && nodes.len() == self.unowned.spans.len() {
-                    let Unowned { spans, mut idle, .. } = std::mem::take(&mut self.unowned);
-                    idle.retain(|node| nodes.contains(node));
-                    for (node, (span, start, takeover)) in nodes.into_iter().zip(spans) {
-                        let rivals = takeover.rivals().iter().copied().filter(|rival| !idle.contains(rival));
-                        scene.roster.give(node, span, Mode::Active, start).takeover = Takeover::from(rivals);
-                    }
-                }
-            }
+            (ToMaintainer::Placement { request, nodes }, Phase::Running) => self.placed(request, nodes),
             // It is repeated, and can be answered once the survey is done.
             (ToMaintainer::Move(_), Phase::Surveying { .. }) => {}
             (ToMaintainer::Move(request), _) => self.transfers.start(request, (!writing).then_some(NOT_WRITING), scene),
@@ -222,48 +202,6 @@ impl Ownership {
         {
             let assignment = grant.assignment(&self.charter.plan, &self.roster.checkpoint, self.roster.flow);
             out.push(Effect::Node(node, ToNode::Assign(assignment)));
-        }
-    }
-
-    fn fail_over(&mut self, node: NodeId, now: Time, out: &mut Vec<Effect>) {
-        let reason = format!("node {node} has not answered for {:?}", TICK * SILENT_TICKS);
-        let writes = |roster: &Roster| {
-            let orphan = |(_, duty): (_, &Duty)| {
-                let takeover = Takeover::from(duty.takeover.rivals().iter().copied().chain([node]));
-                (duty.span.clone(), roster.progress(node, duty.span.id), takeover)
-            };
-            roster.owned().filter(|(owner, _)| *owner == node).map(orphan).collect::<Vec<_>>()
-        };
-        let scene = &mut Scene { roster: &mut self.roster, now, out };
-        if writes(scene.roster).is_empty() {
-            // Only a destination that is preparing: its Move has a deadline for that.
-            return;
-        }
-        self.transfers.abort_if(
-            |transfer: &Transfer| transfer.involves(node),
-            &MoveOutcome::RolledBack(reason.clone()),
-            scene,
-        );
-        let lost = writes(&self.roster);
-        self.roster.edit(node).clear();
-        out.push(Effect::Scheduler(ToScheduler::Failed { node, reason: reason.clone() }));
-        let error = Error::new(ErrorKind::Unavailable, reason, "check for a sink that blocks its thread");
-        out.push(Effect::Fault(Some(node), self.failover.insert(error).clone(), Response::Relocate));
-        self.unowned.idle.clear();
-        self.place(lost.into_iter(), Some(node), out);
-    }
-
-    fn place(&mut self, spans: impl Iterator<Item = Orphan>, failed: Option<NodeId>, out: &mut Vec<Effect>) {
-        self.unowned.spans.extend(spans);
-        (self.unowned.request, self.unowned.failed) = (self.roster.next_epoch().0, failed);
-        self.ask_for_owners(out);
-    }
-
-    fn ask_for_owners(&self, out: &mut Vec<Effect>) {
-        let Unowned { spans, request, failed, .. } = &self.unowned;
-        if !spans.is_empty() {
-            let (run, spans) = (self.charter.plan.run.clone(), spans.iter().map(|(span, ..)| span.id).collect());
-            out.push(Effect::Scheduler(ToScheduler::Place { run, request: *request, spans, failed: *failed }));
         }
     }
 
@@ -373,49 +311,4 @@ impl Ownership {
         self.phase = Phase::Revoking { unheard, deadline: now + REVOKE_LIMIT };
         self.repeat(out);
     }
-
-    fn report(&self) -> Report {
-        let mut report = Report { delivered: self.roster.delivered, blocked_by: None, ..self.reported.clone() };
-        match &self.phase {
-            Phase::Surveying { unheard, .. } => {
-                report.blocked_by = Some(blocked_by(Stage::Node, unheard.first().copied(), None))
-            }
-            Phase::Running => {
-                let writers =
-                    || self.roster.grants.iter().filter_map(|(node, grant)| Some((*node, grant, grant.hold()?)));
-                let sources = writers().map(|(_, grant, _)| grant.heartbeat.as_ref()?.source_fault.as_ref());
-                let unplaced = (self.unowned.ticks > SILENT_TICKS).then(|| {
-                    Error::new(ErrorKind::Unavailable, "the scheduler does not answer", "see the log for its panics")
-                });
-                let faults =
-                    self.recovery.errors().chain(sources.chain([self.failover.as_ref(), unplaced.as_ref()]).flatten());
-                report.fault = faults.min_by_key(|error| error.class() != Class::Halt).cloned();
-
-                let owned = writers().map(|(node, grant, (held, unconfirmed))| {
-                    let waiting = match &grant.heartbeat {
-                        Some(heartbeat) if !unconfirmed && grant.silent_ticks <= 2 * REPEAT_TICKS => heartbeat.waiting,
-                        _ => Some((Stage::Node, None)),
-                    };
-                    let span = |id: Option<SpanId>| Some(&*grant.duties.get(&id?)?.span);
-                    (held, waiting.map(|(stage, id)| (stage, Some(node), span(id))))
-                });
-                let unowned =
-                    self.unowned.spans.iter().map(|(span, start, _)| (start, Some((Stage::Node, None, Some(&**span)))));
-                if let Some((held, waiting)) =
-                    owned.chain(unowned).min_by_key(|(held, waiting)| (held.position, waiting.is_none()))
-                {
-                    report.checkpoint.advance(held);
-                    report.blocked_by = waiting.map(|(stage, node, span)| blocked_by(stage, node, span));
-                }
-            }
-            Phase::Revoking { .. } => {}
-            Phase::Stopped => report.stopped = true,
-        }
-        report
-    }
-}
-
-fn blocked_by(stage: Stage, node: Option<NodeId>, span: Option<&Span>) -> BlockedBy {
-    let tables = span.iter().flat_map(|span| &span.tables).take(TABLES_SHOWN).map(|(_, name)| name.clone());
-    BlockedBy { stage, node, span: span.map(|span| span.id), tables: tables.collect() }
 }
