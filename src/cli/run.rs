@@ -17,7 +17,7 @@ use super::{say, unavailable};
 pub struct Args {
     #[command(flatten)]
     source: SourceArgs,
-    /// Where changes go: stdout://, blackhole:// or kafka://host:port/topic, each with ?protocol=json or debezium
+    /// Where changes go: stdout://, blackhole:// or kafka://host:port/topic, with ?protocol=json, debezium or canal-json
     #[arg(long, value_name = "URI", default_value = "stdout://")]
     sink_uri: String,
     /// A file that holds the sink's password. TIDEMILL_SINK_PASSWORD may hold it instead.

@@ -149,6 +149,23 @@ async fn the_rows_of_a_dropped_root_still_arrive_under_its_name() {
 
 #[tokio::test]
 #[ignore = "needs servers: tests/run"]
+async fn a_dropped_partitions_rows_have_the_order_and_the_defaults_of_the_roots_key() {
+    let db = database(
+        "CREATE TABLE p (a int DEFAULT 7, b int, PRIMARY KEY (b, a)) PARTITION BY LIST (a);
+         CREATE TABLE p1 PARTITION OF p DEFAULT",
+    )
+    .await;
+    let mut feed = Feed::start(&db, &["p"]).await;
+    db.execute("INSERT INTO p VALUES (1, 2); DROP TABLE p1").await;
+    let events = feed.events().await;
+    let columns = changes(&events).next().unwrap().table().columns.iter();
+    let declared: Vec<_> =
+        columns.map(|column| (column.declared.key_rank, column.declared.default.as_deref())).collect();
+    assert_eq!(declared, [(1, Some("7")), (0, None)]);
+}
+
+#[tokio::test]
+#[ignore = "needs servers: tests/run"]
 async fn truncating_some_partitions_is_never_silent() {
     let (db, mut ours) = feed(None).await;
     db.execute("INSERT INTO p VALUES (10, 'a')").await;
