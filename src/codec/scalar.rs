@@ -1,9 +1,9 @@
-//! The pieces of JSON that every protocol is written from. None allocates.
+//! The pieces of JSON that every protocol is written from. Only `make_string` allocates.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::Serialize;
 
-use crate::change::{Iso, Shape, Value, non_finite};
+use crate::change::{Iso, Shape, Time, Value, non_finite};
 
 /// Appends JSON to a buffer.
 pub(super) trait Put {
@@ -56,6 +56,31 @@ pub(super) trait Put {
         self.raw("\"").raw(iso.as_bytes()).raw("\"")
     }
 
+    /// A date or a time within a longer string.
+    #[inline]
+    fn bare_iso(&mut self, iso: Option<Iso>) -> &mut Self {
+        self.raw(iso.as_ref().map_or(&[][..], Iso::as_bytes))
+    }
+
+    /// A time within a longer string, with at least `digits` digits of fraction.
+    fn time(&mut self, time: Time, digits: u8) -> &mut Self {
+        let iso = Iso::of(Value::Time(time));
+        let written = iso.as_ref().and_then(|iso| iso.as_bytes().iter().rev().position(|&byte| byte == b'.'));
+        self.bare_iso(iso).raw(if written.is_none() && digits > 0 { "." } else { "" });
+        self.buffer().extend(std::iter::repeat_n(b'0', usize::from(digits).saturating_sub(written.unwrap_or(0))));
+        self
+    }
+
+    /// Turns the JSON from `start` on into a string that holds it, unless it is a string.
+    fn make_string(&mut self, start: usize) -> &mut Self {
+        let out = self.buffer();
+        if out.get(start).is_some_and(|&first| first != b'"') {
+            let json = out.split_off(start);
+            out.raw("\"").escaped(&json).push(b'"');
+        }
+        self
+    }
+
     #[inline]
     fn base64(&mut self, bytes: &[u8]) -> &mut Self {
         self.raw("\"").base64_digits(bytes).raw("\"")
@@ -69,6 +94,15 @@ pub(super) trait Put {
         // The room is exactly what it needs.
         let _ = BASE64_STANDARD.encode_slice(bytes, &mut out[start..]);
         self
+    }
+
+    /// The fields that mark a message as holding only its row's key, each behind a comma.
+    fn stub_marks(&mut self, claim_check_location: Option<&str>) -> &mut Self {
+        self.raw(r#","key_only":true,"claim_check_location":"#);
+        match claim_check_location {
+            Some(location) => self.string(location),
+            None => self.raw("null"),
+        }
     }
 
     /// Ends a list or an object, each of whose members was followed by a comma.

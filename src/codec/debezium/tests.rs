@@ -1,7 +1,6 @@
 use serde_json::{Value as Json, json};
 
 use crate::change::*;
-use crate::codec::Protocol;
 use crate::codec::testing::*;
 
 const DAY: Date = Date { year: 2024, month: 2, day: 29 };
@@ -12,7 +11,7 @@ fn encoded(column: Column, fill: impl FnOnce(&mut RowBuf)) -> Json {
     let mut row = RowBuf::new();
     fill(&mut row);
     let blocks = transaction(1, &table([column]), [(Op::Update, None, Some(row))]);
-    encode(Protocol::Debezium, false, &blocks)[0].1.parse::<Json>().unwrap()["after"]["c"].take()
+    encode("protocol=debezium", false, &blocks)[0].1.parse::<Json>().unwrap()["after"]["c"].take()
 }
 
 fn of(ty: Type) -> Column {
@@ -49,9 +48,9 @@ fn the_envelope_has_debeziums_fields_in_its_order() {
         r#""table":"orders","txId":771,"lsn":9000,"xmin":null,"origin":null,"origin_lsn":null},"transaction":null,"#,
         r#""op":"c","ts_ms":0,"ts_us":0,"ts_ns":0}"#
     );
-    assert_eq!(encode(Protocol::Debezium, false, &blocks)[1], (r#"{"id":2}"#.to_owned(), expected.to_owned()));
+    assert_eq!(encode("protocol=debezium", false, &blocks)[1], (r#"{"id":2}"#.to_owned(), expected.to_owned()));
     let routed = r#"{"id":2,"__dbz__physicalTableIdentifier":"cdc.public.orders"}"#;
-    assert_eq!(encode(Protocol::Debezium, true, &blocks)[1].0, routed);
+    assert_eq!(encode("protocol=debezium", true, &blocks)[1].0, routed);
 }
 
 #[test]
@@ -63,7 +62,7 @@ fn operations_map_to_debeziums() {
         let it: Json = message.parse().unwrap();
         json!([it["op"], key, it["before"], it["after"], it["source"]["snapshot"]])
     };
-    let messages = encode(Protocol::Debezium, false, &transaction(1, &orders(), rows.into_iter().chain(whole)));
+    let messages = encode("protocol=debezium", false, &transaction(1, &orders(), rows.into_iter().chain(whole)));
     let expected = json!([
         ["r", r#"{"id":1}"#, null, {"id": 1, "notes": null}, "true"],
         ["d", r#"{"id":1}"#, {"id": 1, "notes": null}, null, "false"],
@@ -78,7 +77,7 @@ fn operations_map_to_debeziums() {
 fn a_key_has_the_bytes_that_debezium_gives_it() {
     let row = RowBuf::from_iter([Value::Text("é😀\x1f😀")]);
     let blocks = transaction(1, &table([Column::key("k", Type::Text)]), [(Op::Insert, None, Some(row))]);
-    assert_eq!(encode(Protocol::Debezium, false, &blocks)[0].0, r#"{"k":"é\uD83D\uDE00\u001F\uD83D\uDE00"}"#);
+    assert_eq!(encode("protocol=debezium", false, &blocks)[0].0, r#"{"k":"é\uD83D\uDE00\u001F\uD83D\uDE00"}"#);
 }
 
 #[test]
@@ -100,7 +99,7 @@ fn types_have_debeziums_default_encodings() {
         (of(Type::TimeTz), Value::TimeTz(TIME, 14 * 3600), json!("23:14:15.123456Z")),
         (of(Type::Timestamp { precision: 6 }), Value::Timestamp(AT), json!(1_709_212_455_123_456_i64)),
         (of(Type::Timestamp { precision: 3 }), Value::Timestamp(before_1970), json!(-1)),
-        (of(Type::Timestamp { precision: 6 }), Value::Infinity, json!(9_223_372_036_825_200_000_i64)),
+        (of(Type::Timestamp { precision: 6 }), Value::Infinity, json!(i64::MAX)),
         (of(Type::TimestampTz), Value::TimestampTz(AT), json!("2024-02-29T13:14:15.123456Z")),
         (of(Type::TimestampTz), Value::NegInfinity, json!("-infinity")),
         (of(Type::Interval), Value::Interval(interval), json!(37_091_106_789_000_i64)),
@@ -133,4 +132,22 @@ fn the_placeholder_takes_its_columns_form() {
         (list(Type::Int32), Value::Unchanged, json!(TEXT.as_bytes())),
         (other("hstore"), Value::Unchanged, json!(json!({TEXT: TEXT}).to_string())),
     ]);
+}
+
+#[test]
+fn a_schema_is_true_to_its_payload_in_every_message() {
+    let row = |id, price| Some(RowBuf::from_iter([id, price]));
+    let table = table([Column::key("id", Type::Date), Column::new("price", numeric(Some(2)))]);
+    let fitting = || (Op::Update, None, row(Value::Date(DAY), Value::Decimal("1.50")));
+    let misfits = (Op::Update, None, row(Value::Infinity, Value::Unchanged));
+    let blocks = transaction(1, &table, [fitting(), misfits, fitting()]);
+    let summary = |(key, value): (String, String)| {
+        let (key, value): (Json, Json) = (key.parse().unwrap(), value.parse().unwrap());
+        let [before, after] = [0, 1].map(|row| value["schema"]["fields"][row]["fields"][1]["type"].clone());
+        json!([key["schema"]["name"], key["schema"]["fields"][0]["type"], before, after])
+    };
+    let params = "protocol=debezium&debezium-disable-schema=false&debezium-topic-prefix=old";
+    let expected = [("int32", "bytes"), ("string", "string"), ("int32", "bytes")];
+    let expected = expected.map(|(key, after)| json!(["old.public.orders.Key", key, "bytes", after]));
+    assert_eq!(encode(params, false, &blocks).into_iter().map(summary).collect::<Vec<_>>(), expected);
 }
