@@ -4,6 +4,8 @@ use std::any::Any;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use futures_util::FutureExt;
+
 use super::ControlEventKind;
 use super::coordinator::Hub;
 use crate::config::list;
@@ -96,7 +98,7 @@ impl Hub {
         let (board, clock) = (&self.services().board, self.env.clock());
         let (mut fewest, mut since) = (usize::MAX, clock.now());
         loop {
-            self.unless_closing(async { Ok(tokio::time::sleep(TICK).await) }).await?;
+            self.unless_closing(tokio::time::sleep(TICK).map(Ok)).await?;
             if !self.authority.members.lock().get(node)?.draining {
                 return Err(Error::new(ErrorKind::Interrupted, format!("{node} was undrained meanwhile"), "try again"));
             }

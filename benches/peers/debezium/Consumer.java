@@ -44,7 +44,7 @@ public final class Consumer implements DebeziumEngine.ChangeConsumer<ChangeEvent
         Forwarder forwarder = args.length > 3 ? new Forwarder(args[3]) : null;
         Class<JsonByteArray> json = JsonByteArray.class;
         DebeziumEngine.create(KeyValueHeaderChangeEventFormat.of(json, json, json))
-                .using(settings(Path.of(args[2])))
+                .using(settings(Path.of(args[2]), forwarder != null))
                 .using((success, message, error) -> {
                     System.err.println("the engine stopped early: " + message);
                     Runtime.getRuntime().halt(1);
@@ -55,7 +55,7 @@ public final class Consumer implements DebeziumEngine.ChangeConsumer<ChangeEvent
     }
 
     /** The file names the slot, the publication and the topic prefix, and the database as a {@code uri}. */
-    private static Properties settings(Path path) throws IOException {
+    private static Properties settings(Path path, boolean toKafka) throws IOException {
         Properties settings = new Properties();
         try (Reader file = Files.newBufferedReader(path)) {
             settings.load(file);
@@ -71,8 +71,8 @@ public final class Consumer implements DebeziumEngine.ChangeConsumer<ChangeEvent
         settings.put("database.dbname", uri.getPath().substring(1));
         settings.put("plugin.name", "pgoutput");
         settings.put("snapshot.mode", "no_data");
-        // Four headers on every record, which Tidemill does not write.
-        settings.put("extended.headers.enabled", "false");
+        // Four headers on every record, which Tidemill does not send to a broker.
+        settings.put("extended.headers.enabled", Boolean.toString(!toKafka));
         settings.put("offset.storage", "org.apache.kafka.connect.storage.FileOffsetBackingStore");
         settings.put("offset.storage.file.filename", path + ".offsets");
         return settings;

@@ -105,10 +105,11 @@ impl Ownership {
         let writing = matches!(self.phase, Phase::Running) && self.roster.flow == Flow::Writing;
         let scene = &mut Scene { roster: &mut self.roster, now, out };
         match (mail, &mut self.phase) {
-            (ToMaintainer::Holding { node, floor, assignment }, Phase::Surveying { unheard, found }) => {
-                if floor == scene.roster.epoch() && unheard.remove(&node) {
-                    found.extend(assignment.map(|assignment| (node, assignment)));
-                }
+            (ToMaintainer::Holding { node, floor, assignment }, Phase::Surveying { unheard, found })
+                if floor == scene.roster.epoch() && unheard.contains(&node) =>
+            {
+                unheard.remove(&node);
+                found.extend(assignment.map(|assignment| (node, assignment)));
             }
             (ToMaintainer::Holding { node, floor, .. }, Phase::Revoking { unheard, .. })
                 if floor == scene.roster.epoch() =>

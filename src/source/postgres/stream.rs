@@ -5,25 +5,25 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use serde::Deserialize;
-use tokio::time::{Instant, sleep, timeout, timeout_at};
+use tokio::time::{Instant, sleep_until, timeout, timeout_at};
 
 use super::decoder::{Decoder, LARGE_MESSAGE_BYTES};
 use super::fault::{Fault, Outcome, Step, garbled, lost};
 use super::feedback::Feedback;
 use super::pgoutput::{Frame, Message};
 use super::server::Server;
-use super::wire::Inbox;
+use super::wire::{Inbox, READ_BYTES};
 use crate::change::Watermark;
 use crate::error::Result;
 use crate::source::{ChangeStream, Event};
 
 // The walsender sends each message by itself, and that is most of its work. While we do not read, the kernel merges
-// those sends. So a stream that is behind pauses whenever it has emptied its socket.
+// those sends. So a stream that is behind empties its socket in one gulp, and decodes that while it stays away.
 
 /// A message sent this long after its commit is backlog. It must exceed the pause, which would else feed itself.
 const BACKLOG_MICROS: i64 = 100_000;
-/// A read smaller than this has emptied the socket.
-const SMALL_READ_BYTES: usize = 32 << 10;
+/// More than a walsender sends during a pause.
+const GULP_BYTES: usize = 6 << 20;
 const BACKLOG_PAUSE: Duration = Duration::from_millis(50);
 
 /// Watermarks that bring no change come with every commit anywhere on the server. They are passed on this often.
@@ -43,7 +43,8 @@ pub struct Stream {
     behind: bool,
     /// Such a message came with the last read.
     read_backlog: bool,
-    last_read_bytes: usize,
+    /// When the last read was, if it emptied the socket.
+    emptied: Option<Instant>,
     last_keepalive: u64,
     /// When a watermark may next be passed on by itself.
     bare_watermark_at: Instant,
@@ -117,7 +118,7 @@ impl Stream {
             may_pause: over_tcp,
             behind: false,
             read_backlog: false,
-            last_read_bytes: 0,
+            emptied: None,
             last_keepalive: 0,
             bare_watermark_at: Instant::now(),
         }
@@ -135,22 +136,24 @@ impl Stream {
     /// Reads more, or returns at `wake` with nothing.
     async fn read(&mut self, wake: Option<Instant>) -> Outcome<()> {
         self.feedback.listening();
-        let backlog = std::mem::take(&mut self.read_backlog);
-        if std::mem::take(&mut self.last_read_bytes) >= SMALL_READ_BYTES {
+        let backlog = std::mem::take(&mut self.read_backlog) && self.may_pause;
+        match self.emptied.take() {
+            Some(at) if backlog => sleep_until(at + BACKLOG_PAUSE).await,
+            Some(_) => {}
             // More is probably waiting, and the thread has other tasks.
-            tokio::task::yield_now().await;
-        } else if backlog && self.may_pause {
-            sleep(BACKLOG_PAUSE).await;
+            None => tokio::task::yield_now().await,
         }
-        self.last_read_bytes =
-            match timeout_at(wake.unwrap_or_else(|| Instant::now() + SILENCE), self.inbox.fill()).await {
-                Ok(count) => count?,
-                Err(_) if wake.is_some() || Box::pin(self.walsender_is_busy()).await? => 0,
-                // It may have finished only just now.
-                Err(_) => {
-                    timeout(Duration::from_secs(2), self.inbox.fill()).await.map_err(|_| lost("it went silent"))??
-                }
-            };
+        let (bytes, deadline) =
+            (if backlog { GULP_BYTES } else { READ_BYTES }, wake.unwrap_or(Instant::now() + SILENCE));
+        let count = match timeout_at(deadline, self.inbox.fill_up_to(bytes)).await {
+            Ok(count) => count?,
+            Err(_) if wake.is_some() || Box::pin(self.walsender_is_busy()).await? => 0,
+            // It may have finished only just now.
+            Err(_) => {
+                timeout(Duration::from_secs(2), self.inbox.fill()).await.map_err(|_| lost("it went silent"))??
+            }
+        };
+        self.emptied = (count < bytes).then(Instant::now);
         Ok(())
     }
 

@@ -24,7 +24,7 @@ use crate::error::{Error, Result};
 const ANSWER_DEADLINE: Duration = Duration::from_secs(35);
 const GOODBYE_DEADLINE: Duration = Duration::from_secs(2);
 /// The most that one `fill` gathers, unless a single message is larger.
-const READ_BYTES: usize = 256 << 10;
+pub const READ_BYTES: usize = 256 << 10;
 const HEADER: usize = 5;
 
 pub trait Transport: AsyncRead + AsyncWrite + Send + Sync + Unpin {}
@@ -36,8 +36,8 @@ pub struct Inbox {
     buffer: BytesMut,
     /// The length of the message that was lent last.
     lent: usize,
-    /// The buffer grew for one large message.
-    swollen: bool,
+    /// How far the buffer has grown, for one large message or for a backlog.
+    allocated: usize,
 }
 
 impl Inbox {
@@ -63,17 +63,23 @@ impl Inbox {
 
     /// Waits for bytes, takes what else has already arrived, and gives their number. It is cancel-safe.
     pub async fn fill(&mut self) -> Result<usize> {
-        if self.swollen && self.buffer.len() < READ_BYTES {
+        self.fill_up_to(READ_BYTES).await
+    }
+
+    /// As [`fill`](Self::fill). It gives less than `bytes` only if it has emptied the socket.
+    pub async fn fill_up_to(&mut self, bytes: usize) -> Result<usize> {
+        if self.allocated > 4 * bytes && self.buffer.len() < bytes {
+            self.allocated = 0;
             self.buffer = BytesMut::from(&self.buffer[..]);
         }
-        self.buffer.reserve(READ_BYTES);
-        self.swollen = self.buffer.capacity() > 4 * READ_BYTES;
+        self.buffer.reserve(bytes);
+        self.allocated = self.allocated.max(self.buffer.capacity());
         let mut total = match self.socket.read_buf(&mut self.buffer).await.map_err(lost)? {
             0 => return Err(lost("the server closed it")),
             count => count,
         };
         // TLS gives a few kilobytes a call. An error here comes again with the next `fill`.
-        while total < READ_BYTES
+        while total < bytes
             && let Some(Ok(count @ 1..)) =
                 tokio::task::unconstrained(self.socket.read_buf(&mut self.buffer)).now_or_never()
         {
@@ -161,7 +167,7 @@ impl<'a> Iterator for Values<'a> {
 impl Connection {
     pub fn new(transport: Box<dyn Transport>, settings: Arc<Settings>, over_tcp: bool) -> Self {
         let (read, write) = tokio::io::split(transport);
-        let inbox = Inbox { socket: read, buffer: BytesMut::new(), lent: 0, swollen: false };
+        let inbox = Inbox { socket: read, buffer: BytesMut::new(), lent: 0, allocated: 0 };
         Self { inbox, outbox: Outbox { socket: write }, facts: Facts::default(), settings, over_tcp, idle: false }
     }
 
