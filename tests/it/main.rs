@@ -8,6 +8,7 @@ mod examples;
 mod formats;
 mod kafka;
 mod moves;
+mod outages;
 mod postgres;
 mod runtime;
 mod scenarios;

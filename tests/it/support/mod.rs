@@ -1,9 +1,11 @@
 //! What the tests share: servers, and waiting on conditions.
 
+pub mod broker;
 pub mod kafka;
 pub mod memory;
 pub mod postgres;
 pub mod process;
+pub mod proxy;
 
 use std::time::{Duration, Instant};
 
