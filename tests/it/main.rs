@@ -10,6 +10,7 @@ mod kafka;
 mod moves;
 mod outages;
 mod postgres;
+mod recovery;
 mod runtime;
 mod scenarios;
 mod simulation;
