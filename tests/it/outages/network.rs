@@ -88,7 +88,7 @@ impl Network {
 
 impl Shared {
     fn set(&self, node: NodeId, path: Path) {
-        self.conditions.send_modify(|conditions| drop(conditions.paths.insert(node, path)));
+        self.conditions.send_modify(|conditions| _ = conditions.paths.insert(node, path));
     }
 
     async fn until(&self, holds: impl Fn(&Conditions) -> bool) {

@@ -107,8 +107,7 @@ impl World {
         let mut ready = None;
         let probe = async {
             loop {
-                let answers = self.end_offsets().await.is_some() && wire::claim(&self.broker.address, "probe").await;
-                ready = answers.then(|| ready.unwrap_or_else(SystemTime::now));
+                ready = self.is_ready().await.then(|| ready.unwrap_or_else(SystemTime::now));
                 tokio::time::sleep(Duration::from_millis(50)).await;
             }
         };
@@ -116,7 +115,13 @@ impl World {
             resumed = self.watcher.delivers(&TABLES, outage) => resumed,
             never = probe => never,
         };
+        eventually("the probe agrees", async || self.is_ready().await.then_some(())).await;
         between(ready.unwrap_or(resumed), resumed)
+    }
+
+    /// Whether the broker serves the topics and coordinates transactions.
+    async fn is_ready(&self) -> bool {
+        self.end_offsets().await.is_some() && wire::claim(&self.broker.address, "probe").await
     }
 
     /// A `read_committed` consumer sees every change once, and each key's in order.
@@ -199,8 +204,9 @@ impl Rig {
 impl Drop for Rig {
     fn drop(&mut self) {
         if std::thread::panicking() {
-            let runtime = &self.runtime;
-            println!("{:#?}\n{:#?}\n{:#?}", runtime.status(FEED), runtime.faults(FEED), runtime.moves());
+            println!("{:?}", self.runtime.status(FEED));
+            self.runtime.faults(FEED).iter().for_each(|fault| println!("{fault:?}"));
+            self.runtime.moves().iter().for_each(|status| println!("{status:?}"));
         }
     }
 }
