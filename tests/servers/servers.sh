@@ -148,7 +148,6 @@ SETTINGS
         -Dlog4j2.level=INFO -cp "$jars")
     "${java[@]}" kafka.tools.StorageTool format --cluster-id TidemillTestCluster00A --config "$settings" "${users[@]}" \
         &>"$scratch/kafka.log" || fail_with_log kafka "could not format its storage (it needs Java 17 or later)"
-    # For tests that start a broker of their own: the settings file, and the java command with a word on each line.
     TIDEMILL_TEST_KAFKA_JAVA=$(printf '%s\n' "${java[@]}")
     export TIDEMILL_TEST_KAFKA_JAVA TIDEMILL_TEST_KAFKA_SETTINGS=$settings
     launch kafka KILL "${java[@]}" kafka.Kafka "$settings"

@@ -24,7 +24,7 @@ async fn a_sink_that_is_down_does_not_delay_another_changefeed() {
 
     // The check at its creation comes from no node, so that passes.
     NODES.into_iter().for_each(|node| rig.world.network.set(node, Path::Refused));
-    let sink = Topic { brokers: rig.world.network.address().to_owned(), ..Topic::fresh() }.uri();
+    let sink = Topic::fresh().at(rig.world.network.address()).uri();
     let down = changefeed("down", &rig.world.meter.uri, &sink).settings("sink.retry-limit = '3s'");
     rig.runtime.create(down).await.unwrap();
     let before = rig.world.meter.reads().bytes;

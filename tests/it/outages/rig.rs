@@ -63,9 +63,10 @@ impl World {
     }
 
     async fn with_topics(broker: MappedMutexGuard<'static, Broker>, read_at: &str, written_at: &str) -> Self {
-        let (database, prefix) = (Database::create().await, Topic::fresh().name);
+        let (database, prefix) = (Database::create().await, Topic::fresh());
+        let topic = |table: &str| prefix.sibling(format!("{}.{table}", prefix.name));
         load::create_tables(&database).await;
-        let topics = TABLES.map(|table| Topic { brokers: read_at.to_owned(), name: format!("{prefix}.{table}") });
+        let topics = TABLES.map(|table| topic(table).at(read_at));
         for topic in &topics {
             topic.create(PARTITIONS, &[]).await;
         }
@@ -76,7 +77,7 @@ impl World {
             watcher: Watcher::start(&topics, PARTITIONS),
             database,
             folder: tempfile::tempdir().unwrap(),
-            sink: format!("kafka://{written_at}/{prefix}.{{table}}"),
+            sink: topic("{table}").at(written_at).uri(),
             topics,
             broker,
         }
