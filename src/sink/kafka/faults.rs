@@ -31,17 +31,16 @@ pub(super) fn is_consequence(code: Code) -> bool {
     matches!(code, Code::PurgeQueue | Code::PurgeInflight | Code::State | Code::Fatal)
 }
 
-/// Whether a connection failed because one side does not accept the other's credentials.
+/// The code for a connection that failed because one side does not accept the other's credentials, if it did.
 ///
 /// librdkafka gives the same codes to a handshake that was merely cut off, so only its words tell them apart.
-pub(super) fn is_rejection(code: Code, reason: &str) -> bool {
+pub(super) fn rejection(code: Code, reason: &str) -> Option<Code> {
+    const OPENSSL: [&str; 4] =
+        ["certificate verify failed", "alert bad certificate", "alert certificate", "unknown ca"];
     match code {
-        Code::Authentication => !reason.contains("Local: "),
-        Code::SSL => {
-            ["certificate verify failed", "alert"].iter().any(|words| reason.contains(words))
-                && reason.contains("certificate")
-        }
-        _ => false,
+        _ if OPENSSL.iter().any(|words| reason.contains(words)) => Some(Code::SSL),
+        Code::Authentication if !reason.contains("Local: ") => Some(code),
+        _ => None,
     }
 }
 

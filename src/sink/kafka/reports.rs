@@ -75,11 +75,12 @@ impl ClientContext for Reports {
 
     fn error(&self, error: KafkaError, reason: &str) {
         tracing::debug!(%error, "librdkafka: {reason}");
-        match faults::code(&error) {
+        let code = faults::code(&error);
+        match faults::rejection(code, reason) {
+            Some(code) => self.account().rejection = Some((code, reason.to_owned())),
             // That one only sums up the errors before it.
-            Code::AllBrokersDown => {}
-            code if faults::is_rejection(code, reason) => self.account().rejection = Some((code, reason.to_owned())),
-            _ => self.account().last_trouble = Some(reason.to_owned()),
+            None if code == Code::AllBrokersDown => {}
+            None => self.account().last_trouble = Some(reason.to_owned()),
         }
     }
 }

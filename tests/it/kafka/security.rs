@@ -107,6 +107,13 @@ async fn wrong_credentials_fail_at_once_and_the_right_ones_resume_with_nothing_l
 
 #[tokio::test]
 #[ignore = "needs servers: tests/run"]
+async fn a_missing_client_certificate_fails_at_once() {
+    let uri = Topic::fresh().at(setting("TLS")).uri_with(&format!("ca={}", setting("CERT")));
+    assert_says(&Shop::open(uri).await.err().unwrap(), ErrorKind::Denied, &["cert and key"]);
+}
+
+#[tokio::test]
+#[ignore = "needs servers: tests/run"]
 async fn a_forbidden_topic_is_named_at_once_and_resumes_with_nothing_lost() {
     for delivery in ["exactly-once", "at-least-once"] {
         let topic = topic_with_rights(&[CREATE]).await;
