@@ -65,6 +65,9 @@ impl Settings {
             .set("reconnect.backoff.max.ms", "200")
             .set("retry.backoff.ms", "20")
             .set("retry.backoff.max.ms", "200")
+            // Starting over from the bootstrap addresses takes up to a second after each broken connection. If the
+            // brokers have really all moved, the runtime rebuilds the sink, which does that.
+            .set("metadata.recovery.strategy", "none")
             // A broker would create the topic with its own number of partitions.
             .set("allow.auto.create.topics", "false")
             .set("enable.metrics.push", "false")
