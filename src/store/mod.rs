@@ -295,7 +295,8 @@ impl Store {
         if backlog >= self.terms.window {
             if until.is_some_and(|until| backlog > until) || crowded && lags() || memory_full && self.disk_rest > 0 {
                 return Room::Detached(until.unwrap_or(backlog / 2));
-            } else if memory_full {
+            } else if memory_full && !self.spilling.is_empty() {
+                // With nothing left to write, it is the sinks that hold the memory, and they may never let go.
                 return Room::Soon;
             }
         }
