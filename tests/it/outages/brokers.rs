@@ -38,6 +38,7 @@ async fn killed_and_restarted() {
     let mut rig = World::new().await.run("").await;
     rig.world.broker.kill();
     let outage = SystemTime::now();
+    rig.outgrow_the_tail(TABLES[0]).await;
     rig.world.broker.start().await;
     let down = format!("killed, and down for {:.1?}", outage.elapsed().unwrap());
     let resumption = rig.world.resumption(outage).await;

@@ -28,7 +28,9 @@ async fn a_sink_that_is_down_does_not_delay_another_changefeed() {
     let down = changefeed("down", &rig.world.meter.uri, &sink).settings("sink.retry-limit = '3s'");
     rig.runtime.create(down).await.unwrap();
     let before = rig.world.meter.reads().bytes;
-    let beside = lag_over(&rig, 14).await;
+    rig.outgrow_the_tail(TABLES[0]).await;
+    rig.world.watcher.all_advance().await;
+    let beside = lag_over(&rig, 8).await;
 
     let (backlog, responses) = (rig.world.meter.reads().bytes - before, rig.responses("down"));
     println!("alone: {alone:.0?}\nbeside a sink that is down: {beside:.0?}");

@@ -3,6 +3,7 @@
 use std::io;
 use std::sync::Arc;
 
+use bytes::BufMut;
 use parking_lot::Mutex;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::TcpStream;
@@ -51,8 +52,9 @@ async fn relay(reads: Arc<Mutex<Reads>>, mut client: TcpStream, mut server: TcpS
         let mut from_server = BufReader::new(from_server);
         loop {
             let (kind, length) = (from_server.read_u8().await?, from_server.read_u32().await?);
-            let mut message = [&[kind][..], &length.to_be_bytes()].concat();
-            message.resize(1 + length as usize, 0);
+            let mut message = vec![0; 1 + length as usize];
+            (&mut message[..]).put_u8(kind);
+            (&mut message[1..]).put_u32(length);
             from_server.read_exact(&mut message[5..]).await?;
             match kind {
                 COPY_BOTH_RESPONSE => reads.lock().streams += 1,

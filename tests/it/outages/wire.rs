@@ -14,8 +14,8 @@ const END_TXN: i16 = 26;
 /// A request or a response, with its length in front.
 pub async fn read_frame(stream: &mut (impl AsyncRead + Unpin)) -> io::Result<Vec<u8>> {
     let length = stream.read_u32().await?;
-    let mut frame = length.to_be_bytes().to_vec();
-    frame.resize(4 + length as usize, 0);
+    let mut frame = vec![0; 4 + length as usize];
+    frame[..4].copy_from_slice(&length.to_be_bytes());
     stream.read_exact(&mut frame[4..]).await?;
     Ok(frame)
 }

@@ -105,8 +105,8 @@ impl Broker {
 
 /// A program from the broker's class path. Its output replaces the log.
 fn java(home: &Path, arguments: &str) -> Command {
-    let (mut command, log) = (Command::new("setpriv"), fs::File::create(home.join("log")).unwrap());
-    command.args(["--pdeathsig", "KILL"]).args(server_setting("TIDEMILL_TEST_KAFKA_JAVA").lines());
+    let (mut command, log) = (Command::new("setsid"), fs::File::create(home.join("log")).unwrap());
+    command.args(["setpriv", "--pdeathsig", "KILL"]).args(server_setting("TIDEMILL_TEST_KAFKA_JAVA").lines());
     command.args(arguments.split(' ')).current_dir(home);
     command.stdin(Stdio::null()).stdout(log.try_clone().unwrap()).stderr(log);
     command
