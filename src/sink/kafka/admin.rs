@@ -102,7 +102,7 @@ impl Admin {
     /// Its `max.message.bytes`. Reading that takes a permission of its own, and without it there is none.
     pub fn max_bytes(&self, name: &str, found: &Found) -> Result<Option<usize>> {
         let resource = ResourceSpecifier::Topic(name);
-        let configs = self.cluster.insist(|timeout| {
+        let configs = self.cluster.insist(self.client.inner(), |timeout| {
             let options = options(timeout).broker_id(found.leader);
             let request = self.client.describe_configs([&resource], &options);
             self.executor.block_on(request).map_err(|error| faults::code(&error))
@@ -117,7 +117,7 @@ impl Admin {
     }
 
     pub fn delete(&self, name: &str) -> Result<()> {
-        let deleted = self.cluster.insist(|timeout| {
+        let deleted = self.cluster.insist(self.client.inner(), |timeout| {
             self.outcome(self.client.delete_topics(&[name], &options(timeout)), Code::UnknownTopicOrPartition)
         });
         deleted.map_err(|code| self.cluster.failed(&format!("delete topic {name}"), code))
@@ -132,7 +132,7 @@ impl Admin {
         let create = |partitions, config: &[(&str, &str)]| {
             let replication = TopicReplication::Fixed(settings.replication_factor.unwrap_or(BROKER_DEFAULT));
             let topic = NewTopic { config: config.to_vec(), ..NewTopic::new(name, partitions, replication) };
-            let created = self.cluster.insist(|timeout| {
+            let created = self.cluster.insist(self.client.inner(), |timeout| {
                 let request = self.client.create_topics([&topic], &options(timeout).validate_only(is_trial));
                 // Another node may have been faster.
                 self.outcome(request, Code::TopicAlreadyExists)

@@ -4,10 +4,13 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
+use rdkafka::client::Client;
 use rdkafka::error::RDKafkaErrorCode as Code;
 
 use super::faults;
+use super::reports::Reports;
 use super::settings::Settings;
+use super::vigil::Vigil;
 use crate::error::{Error, Result};
 
 /// How long a call into librdkafka may block before its thread looks up again.
@@ -48,19 +51,24 @@ impl Cluster {
         }
     }
 
-    /// Repeats a request until it succeeds or fails for good, the look-up timeout ends, or the sink is closed.
+    /// Repeats a client's request until it succeeds or fails for good, the look-up timeout ends, or the sink is closed.
     ///
     /// `attempt` is told how long it may block. That grows only while a broker is connected but slow, so that one
     /// that comes back is noticed at once.
-    pub fn insist<T>(&self, mut attempt: impl FnMut(Duration) -> Result<T, Code>) -> Result<T, Code> {
+    pub fn insist<T>(
+        &self,
+        client: &Client<Reports>,
+        mut attempt: impl FnMut(Duration) -> Result<T, Code>,
+    ) -> Result<T, Code> {
         let (deadline, mut timeout) = (Instant::now() + self.settings.lookup_timeout, SLICE);
+        let mut vigil = Vigil::new(&self.settings, client);
         loop {
             let code = match attempt(timeout) {
                 Ok(answer) => return Ok(answer),
                 Err(code) => code,
             };
             let left = deadline.saturating_duration_since(Instant::now());
-            if faults::is_final(code) || left.is_zero() || self.is_closed() {
+            if faults::is_final(code) || left.is_zero() || self.is_closed() || vigil.is_stranded() {
                 return Err(code);
             }
             if code == Code::OperationTimedOut {

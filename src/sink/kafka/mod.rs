@@ -22,6 +22,7 @@ mod takeover;
 #[cfg(test)]
 mod tests;
 mod topics;
+mod vigil;
 mod writer;
 
 use std::sync::Arc;

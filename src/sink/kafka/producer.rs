@@ -14,6 +14,7 @@ use rdkafka::producer::{BaseProducer, BaseRecord, Producer as _, PurgeConfig};
 use super::cluster::{Cluster, RETRY_PAUSE, SLICE};
 use super::faults;
 use super::reports::{Account, Refusal, Reports};
+use super::vigil::Vigil;
 use crate::error::{Error, Result};
 
 /// The most that waits in librdkafka, unless it is one message.
@@ -61,8 +62,7 @@ impl Producer {
         let is_transactional = transactional_id.is_some();
         let producer = Self { cluster: cluster.clone(), client, is_transactional, request_bytes };
 
-        // Any topic will do, but asking for none asks for all.
-        let topic = settings.topics().next().unwrap_or_else(|| settings.progress_topic());
+        let topic = settings.any_topic();
         producer.ask("connect", |client, timeout| {
             client.fetch_metadata(Some(&topic), timeout).map_err(|error| faults::code(&error))
         })?;
@@ -95,7 +95,7 @@ impl Producer {
         action: &str,
         mut attempt: impl FnMut(&Client<Reports>, Duration) -> Result<T, Code>,
     ) -> Result<T> {
-        let answer = self.cluster.insist(|timeout| {
+        let answer = self.cluster.insist(self.client.client(), |timeout| {
             attempt(self.client.client(), timeout).map_err(|code| {
                 self.poll();
                 self.account().rejection.as_ref().map_or(code, |(code, _)| *code)
@@ -180,13 +180,14 @@ impl Producer {
 
     /// Repeats a call until it has an outcome. Each takes up where the last one timed out.
     fn transact(&self, action: &str, call: impl Fn(&BaseProducer<Reports>) -> KafkaResult<()>) -> Result<()> {
+        let mut vigil = self.vigil();
         if !self.is_transactional {
             return Ok(());
         }
         loop {
             match call(&self.client) {
                 Ok(()) => return Ok(()),
-                Err(KafkaError::Transaction(error)) if error.is_retriable() => self.check()?,
+                Err(KafkaError::Transaction(error)) if error.is_retriable() => self.check_during(&mut vigil)?,
                 Err(error) => return Err(self.failed(action, &error)),
             }
             std::thread::sleep(RETRY_PAUSE);
@@ -200,14 +201,26 @@ impl Producer {
 
     /// `is_ready` is given what the messages without a report count for.
     fn wait_until(&self, is_ready: fn(usize) -> bool) -> Result<()> {
-        let started = Instant::now();
+        let (started, mut vigil) = (Instant::now(), self.vigil());
         loop {
-            self.check()?;
+            self.check_during(&mut vigil)?;
             if is_ready(self.account().bytes) {
                 return Ok(());
             }
             std::thread::sleep((started.elapsed() / 8).clamp(Duration::from_micros(250), RETRY_PAUSE));
         }
+    }
+
+    fn vigil(&self) -> Vigil<'_> {
+        Vigil::new(&self.cluster.settings, self.client.client())
+    }
+
+    /// As [`check`](Self::check), in a wait that may never end.
+    fn check_during(&self, vigil: &mut Vigil<'_>) -> Result<()> {
+        if vigil.is_stranded() {
+            return Err(self.cluster.failed("find the brokers again", Code::AllBrokersDown));
+        }
+        self.check()
     }
 
     fn poll(&self) {

@@ -139,7 +139,7 @@ impl Reader {
 
     /// The offsets that the topic has now. Only an uncommitted reader counts those of open transactions.
     pub fn bounds(&self) -> Result<Range<i64>> {
-        let bounds = self.cluster.insist(|timeout| {
+        let bounds = self.cluster.insist(self.consumer.client(), |timeout| {
             self.consumer.fetch_watermarks(&self.topic, 0, timeout).map_err(|error| faults::code(&error))
         });
         bounds.map(|(low, high)| low..high).map_err(|code| self.failed(code))

@@ -66,7 +66,7 @@ impl Settings {
             .set("retry.backoff.ms", "20")
             .set("retry.backoff.max.ms", "200")
             // Starting over from the bootstrap addresses takes up to a second after each broken connection. If the
-            // brokers have really all moved, the runtime rebuilds the sink, which does that.
+            // brokers have really all moved, a `Vigil` notices, and the sink is rebuilt.
             .set("metadata.recovery.strategy", "none")
             // A broker would create the topic with its own number of partitions.
             .set("allow.auto.create.topics", "false")
@@ -108,6 +108,11 @@ impl Settings {
     /// The topics that are known to be needed before any change has come. One may be named more than once.
     pub fn topics(&self) -> impl Iterator<Item = String> {
         self.router.topics(&self.context.tables)
+    }
+
+    /// A topic to ask about where any will do, since asking for none asks for all.
+    pub fn any_topic(&self) -> String {
+        self.topics().next().unwrap_or_else(|| self.progress_topic())
     }
 
     pub fn target(&self) -> String {
