@@ -9,6 +9,7 @@ mod examples;
 mod formats;
 mod kafka;
 mod moves;
+mod outages;
 mod postgres;
 mod recovery;
 mod runtime;
