@@ -137,6 +137,7 @@ impl Subscription {
                 return None;
             }
             state.queue.skip_to(&duty.start);
+            state.stalled_since.take_if(|_| state.queue.is_empty());
         }
         state.stopped &= duty.mode == Mode::Stopping;
         state.duty = duty.clone();
