@@ -3,15 +3,17 @@
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
+use futures_util::future::join_all;
 use serde_json::json;
 use tidemill::{Destination, MoveOutcome, NodeId, Ordering, Runtime};
 use tokio::process::Command;
+use tokio::time::timeout;
 
 use super::load::{Load, TABLES};
 use super::network::Path;
 use super::rig::{self, FEED, NODES, World};
-use crate::support::eventually;
 use crate::support::process::Process;
+use crate::support::{PATIENCE, eventually};
 
 #[tokio::test]
 #[ignore = "needs servers: tests/run"]
@@ -83,7 +85,7 @@ async fn host((source, sink, folder, nodes): Part) -> Runtime {
     runtime
 }
 
-/// Splits, merges and moves every table for ever, each at a step of its own.
+/// Splits, merges and moves every table until it is killed, each at a step of its own.
 async fn shuffle(part: Part) {
     let (nodes, runtime) = (part.3, host(part).await);
     let shuffle_table = async |index: usize| {
@@ -104,5 +106,8 @@ async fn shuffle(part: Part) {
             tokio::time::sleep(Duration::from_millis(20)).await;
         }
     };
-    futures_util::future::join_all((0..TABLES.len()).map(shuffle_table)).await;
+    // It ends before the test stops waiting for it, so that the failure says what it was doing.
+    timeout(PATIENCE / 2, join_all((0..TABLES.len()).map(shuffle_table))).await.ok();
+    let moves = runtime.moves();
+    panic!("{:?} {:?} {:?}", runtime.status(FEED), runtime.faults(FEED), &moves[moves.len().saturating_sub(6)..]);
 }
