@@ -84,6 +84,9 @@ struct Options {
     /// Multiplies the size of each workload
     #[arg(long, default_value_t = 1.0, value_parser = positive)]
     scale: f64,
+    /// The Kafka sink's delivery in the part `moves`
+    #[arg(long, default_value = "exactly-once")]
+    delivery: String,
     /// Given by `cargo bench`, and not by `cargo test --all-targets`
     #[arg(long, hide = true)]
     bench: bool,

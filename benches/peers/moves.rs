@@ -18,7 +18,7 @@ use crate::{Options, Result, broker, latency};
 
 /// Lets the broker's JVM and the connections warm up.
 const WARM_UP: Duration = Duration::from_secs(10);
-/// A move's pause is looked for until this long after its end, which takes in the destination's first write.
+/// The rest after each move, which takes in the destination's first writes.
 const AFTERMATH: Duration = Duration::from_millis(100);
 /// The longest that latency is sampled for, with and without a catch-up.
 const WINDOW: Duration = Duration::from_secs(10);
@@ -42,7 +42,7 @@ pub async fn measure(server: &Server, options: &Options) -> Result {
     let feed = |id: &str, table: &str| {
         Changefeed::new(id, &server.uri)
             .tables([table])
-            .sink(format!("kafka://{brokers}/{id}"))
+            .sink(format!("kafka://{brokers}/{id}?delivery={}", options.delivery))
             .snapshot(Snapshot::Never)
     };
     let laggards: Vec<_> = (1..=options.runs).map(|run| format!("behind-{run}")).collect();
@@ -76,9 +76,11 @@ pub async fn measure(server: &Server, options: &Options) -> Result {
         return Err(format!("{rows} rows were written, and {distinct} arrived").into());
     }
 
-    report::heading(server, "Moves and catch-up, PostgreSQL to Kafka at 1,000 transactions/s", rows, options.runs)?;
-    let pauses: Vec<_> = moves.iter().map(|(period, _)| longest_gap(&arrivals, period)).collect();
-    let switches: Vec<_> = moves.iter().map(|(_, paused)| *paused).collect();
+    let title = format!("Moves and catch-up, PostgreSQL to Kafka at 1,000 transactions/s, {}", options.delivery);
+    report::heading(server, &title, rows, options.runs)?;
+    let pauses: Vec<_> = moves.iter().map(|(period, paused)| pause(&arrivals, period.end, *paused)).collect();
+    let around = |(period, _): &(Period, _)| longest_gap(&arrivals, &(period.start..period.end + AFTERMATH));
+    let (gaps, switches): (Vec<_>, Vec<_>) = moves.iter().map(|it| (around(it), it.1)).unzip();
     let row = |what: &str, times: &[Duration]| {
         let [p50, p99, most] = [50, 99, 100].map(|percent| percentile_ms(times.to_vec(), percent));
         format!("| {what} | {p50:.1} | {p99:.1} | {most:.1} |")
@@ -86,7 +88,11 @@ pub async fn measure(server: &Server, options: &Options) -> Result {
     let title = format!("{} moves", moves.len());
     report::table(
         &[&title, "p50, ms", "p99, ms", "Most, ms"],
-        [row("Longest gap at the consumer", &pauses), row("From stop to start", &switches)],
+        [
+            row("Pause at the consumer", &pauses),
+            row("Longest gap around the move", &gaps),
+            row("From stop to start", &switches),
+        ],
     );
     let p99 = |period: &Period| percentile_ms(delays(&arrivals, period), 99);
     let spread = |value: &dyn Fn(&Windows) -> f64| Spread::of(windows.iter().map(value)).ok_or("there were no runs");
@@ -139,11 +145,17 @@ async fn move_to_and_fro(runtime: &Runtime, count: u64) -> Result<Vec<(Period, D
             if status.outcome != Some(MoveOutcome::Done) {
                 return Err(format!("a move failed: {status:?}").into());
             }
-            sleep(AFTERMATH).await;
             moves.push((began..SystemTime::now(), status.paused));
+            sleep(AFTERMATH).await;
         }
     }
     Ok(moves)
+}
+
+/// The longest gap from the order to stop until a change arrives that only the destination can have written.
+fn pause(arrivals: &[Arrival], ended: SystemTime, paused: Duration) -> Duration {
+    let resumed = arrivals.iter().find(|arrival| arrival.committed >= ended);
+    resumed.map_or(Duration::MAX, |resumed| longest_gap(arrivals, &(ended - paused..resumed.at)))
 }
 
 /// Of the gaps between arrivals that overlap the period.

@@ -12,7 +12,7 @@ use std::io::{IsTerminal, Write};
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
-use tidemill::{Error, ErrorKind};
+use tidemill::{Error, ErrorKind, Uri};
 use tracing_subscriber::EnvFilter;
 
 /// Carries a database's changes to Kafka or standard output.
@@ -37,7 +37,14 @@ enum Command {
 }
 
 pub fn main() -> ExitCode {
-    let command = Cli::parse().command;
+    let command = match Cli::try_parse() {
+        Ok(cli) => cli.command,
+        Err(error) if error.use_stderr() => {
+            say(masked(error.to_string()).trim_end());
+            return ExitCode::from(2);
+        }
+        Err(help) => help.exit(),
+    };
     // The faults that a scenario injects are no cause for warnings.
     let level = if matches!(command, Command::Demo | Command::Simulate(_)) { "off" } else { "warn" };
     let filter = EnvFilter::try_from_env("TIDEMILL_LOG").unwrap_or_else(|_| EnvFilter::new(level));
@@ -53,10 +60,22 @@ pub fn main() -> ExitCode {
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            say(format_args!("error: {}\n  fix: {}", error.cause(), error.remedy()));
+            say(masked(format!("error: {}\n  fix: {}", error.cause(), error.remedy())));
             ExitCode::FAILURE
         }
     }
+}
+
+/// A URI that was given in the wrong place is quoted back in the message, and must not show its secrets.
+fn masked(message: String) -> String {
+    std::env::args_os().filter_map(|arg| arg.into_string().ok()).fold(message, |message, arg| {
+        let value = arg.strip_prefix("--").and_then(|flag| flag.split_once('=')).map_or(&*arg, |(_, value)| value);
+        match value.parse::<Uri>() {
+            Ok(uri) => message.replace(value, &uri.to_string()),
+            Err(_) if value.contains("://") && value.contains(['@', '?']) => message.replace(value, "***"),
+            Err(_) => message,
+        }
+    })
 }
 
 fn block_on(command: impl Future<Output = Result<(), Error>>) -> Result<(), Error> {

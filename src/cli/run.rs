@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use tidemill::{Changefeed, Error, ErrorKind, Position, Result, Runtime, Snapshot};
+use tidemill::{Changefeed, Error, ErrorKind, Position, Result, Runtime, Snapshot, State};
 
 use super::args::{self, SourceArgs};
 use super::signals::{Signals, output_closed};
@@ -120,5 +120,8 @@ pub async fn run(args: Args) -> Result<()> {
         }
         say(format_args!("{} changes delivered; checkpoint {}", status.changes_delivered, status.checkpoint));
     }
-    outcome.and(stopped)
+    // The last audit, or the last write, may have failed it.
+    let failure = runtime.status(id).filter(|status| status.state == State::Failed).and_then(|status| status.error);
+    let failure = failure.filter(|error| !ephemeral || error.kind() != ErrorKind::OutputClosed);
+    outcome.and(failure.map_or(stopped, Err))
 }

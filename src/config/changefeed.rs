@@ -75,7 +75,7 @@ impl Changefeed {
     }
 
     /// Starts after this position in the source's retained history. It implies [`Snapshot::Never`].
-    /// A changefeed that exists resumes from its checkpoint instead.
+    /// A changefeed that exists resumes from its checkpoint instead, and refuses any other start than its own.
     pub fn start_position(self, position: Position) -> Self {
         Self { start: Some(position), ..self }
     }

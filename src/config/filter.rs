@@ -114,7 +114,7 @@ impl Filter {
             }
             None => self.rules.iter().map(|rule| rule.text.as_str()).collect::<Vec<_>>().join(","),
         };
-        let names: Vec<String> = tables.iter().map(ToString::to_string).collect();
+        let names: std::collections::BTreeSet<String> = tables.iter().map(ToString::to_string).collect();
         let remedy = match super::nearest(&asked, names.iter().map(String::as_str)) {
             Some(nearest) => format!("did you mean {nearest}?"),
             None if names.is_empty() => "check the database in the source's URI".to_owned(),

@@ -81,7 +81,12 @@ impl Uri {
 
     /// Refuses any query parameter outside `known`, and suggests the nearest.
     pub fn allow_params(&self, known: &[&str]) -> Result<()> {
+        let has_secret = self.params.iter().any(|(key, _)| is_secret(key));
         match self.params.iter().find(|(key, _)| !known.contains(&key.as_str())) {
+            // It may be the tail of a password.
+            Some((key, _)) if has_secret && super::nearest(key, known.iter().copied()).is_none() => {
+                Err(malformed("has an unknown parameter"))
+            }
             Some((key, _)) => Err(super::unknown(&format!("{}:// parameter", self.scheme), key, known)),
             None => Ok(()),
         }
@@ -95,7 +100,7 @@ impl Uri {
     fn render(&self, secrets: bool) -> String {
         let escape = |text: &str| {
             const ESCAPED: &percent_encoding::AsciiSet =
-                &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'~');
+                &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'~').remove(b'{').remove(b'}');
             utf8_percent_encode(text, ESCAPED).to_string()
         };
         let secret = |text: &str| if secrets { escape(text) } else { "***".to_owned() };
@@ -136,7 +141,7 @@ fn is_secret(key: &str) -> bool {
 fn malformed(why: &str) -> Error {
     Error::config(
         format!("the URI {why}"),
-        "write it as scheme://user:password@host:port/name?parameter=value, and percent-encode any of / ? @ % in a password",
+        "write it as scheme://user:password@host:port/name?parameter=value, and percent-encode any of / ? @ & % in a password",
     )
 }
 

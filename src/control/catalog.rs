@@ -92,6 +92,8 @@ pub(super) struct Checkpoints {
 pub(super) enum Record {
     /// The last number given out, for incarnations, sources, runs and ranges of epochs.
     Counter(u64),
+    /// The highest node number of the last process.
+    Nodes(u32),
     Source(Arc<SourceRecord>),
     Changefeed(Arc<ChangefeedRecord>),
     Checkpoints(Arc<Checkpoints>),
@@ -101,6 +103,7 @@ impl Record {
     pub fn key(&self) -> String {
         match self {
             Self::Counter(_) => "counter".to_owned(),
+            Self::Nodes(_) => "nodes".to_owned(),
             Self::Source(source) => format!("source-{}", source.id.0),
             Self::Changefeed(changefeed) => format!("changefeed-{}", changefeed.incarnation),
             Self::Checkpoints(checkpoints) => format!("checkpoints-{}", checkpoints.source.0),
@@ -112,6 +115,7 @@ impl Record {
 #[derive(Default)]
 pub(super) struct Catalog {
     pub counter: u64,
+    pub nodes: u32,
     pub sources: BTreeMap<SourceId, Arc<SourceRecord>>,
     pub changefeeds: BTreeMap<String, Arc<ChangefeedRecord>>,
     pub checkpoints: BTreeMap<SourceId, Arc<Checkpoints>>,
@@ -121,6 +125,7 @@ impl Catalog {
     pub fn insert(&mut self, record: Record) {
         match record {
             Record::Counter(counter) => self.counter = counter,
+            Record::Nodes(nodes) => self.nodes = nodes,
             Record::Source(source) => drop(self.sources.insert(source.id, source)),
             Record::Changefeed(changefeed) => {
                 drop(self.changefeeds.insert(changefeed.definition.id.clone(), changefeed))
@@ -131,7 +136,7 @@ impl Catalog {
 
     pub fn remove(&mut self, record: &Record) {
         match record {
-            Record::Counter(_) => {}
+            Record::Counter(_) | Record::Nodes(_) => {}
             Record::Source(source) => drop(self.sources.remove(&source.id)),
             Record::Changefeed(changefeed) => drop(self.changefeeds.remove(&changefeed.definition.id)),
             Record::Checkpoints(checkpoints) => drop(self.checkpoints.remove(&checkpoints.source)),

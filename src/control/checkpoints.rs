@@ -38,9 +38,11 @@ impl Hub {
             if self.closing.get() || self.source_record(state.id).is_err() {
                 return;
             }
-            let (began, known) = (self.env.clock().now(), state.fault());
+            let known = state.fault();
             pause = match self.checkpoint(&state).await {
-                Ok(()) => ((self.env.clock().now() - began) * DUTY).clamp(INTERVAL, LONGEST_INTERVAL),
+                Ok(()) => {
+                    (state.audits.get().into_iter().min().unwrap_or_default() * DUTY).clamp(INTERVAL, LONGEST_INTERVAL)
+                }
                 Err(error) if error.class() == Class::Halt => LONGEST_INTERVAL,
                 Err(error) => {
                     if known.is_none() {
@@ -86,7 +88,12 @@ impl Hub {
                 changefeeds.iter().for_each(|record| end(record, Intent::Failed(error.clone())));
             }
         };
+        if !changefeeds.iter().any(|record| record.holds_history()) {
+            return self.let_go(state).await;
+        }
+        let began = self.env.clock().now();
         let tables = self.audit(state).await.inspect_err(halt)?;
+        state.audits.set([state.audits.get()[1], self.env.clock().now() - began]);
 
         let (mut checkpoints, mut moved) = (BTreeMap::new(), false);
         for (record, progress) in changefeeds.iter().zip(progress) {
@@ -117,14 +124,8 @@ impl Hub {
             });
         }
         self.notify();
-        let (source, hold) = (self.source(state)?, self.ledger().catalog().hold(state.id));
-        let release = async {
-            match hold {
-                Some(hold) => source.release(&hold).await,
-                None => source.release(&source.head().await?).await,
-            }
-        };
-        within(AUDIT_LIMIT, "source", release).await.inspect_err(halt)?;
+        let Some(hold) = self.ledger().catalog().hold(state.id) else { return Ok(()) };
+        within(AUDIT_LIMIT, "source", self.source(state)?.release(&hold)).await.inspect_err(halt)?;
         self.measure_retention(state, changefeeds).await
     }
 
@@ -136,6 +137,7 @@ impl Hub {
             .ledger()
             .catalog()
             .changefeeds_on(state.id)
+            .filter(|record| record.holds_history())
             .flat_map(|record| &record.tables)
             .map(|table| table.id)
             .collect();

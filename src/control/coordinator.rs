@@ -49,6 +49,8 @@ pub(crate) struct Authority {
     pub(super) services: Services,
     pub(super) ledger: Ledger,
     pub(super) members: Mutex<Members>,
+    /// The highest node number of the process before this one.
+    pub(super) former_nodes: u32,
     /// The changefeeds that should be running in this process.
     pub(super) active: Mutex<BTreeSet<String>>,
 }
@@ -66,7 +68,8 @@ impl Authority {
             .filter(|(_, record)| resumes(record))
             .map(|(id, _)| id.clone())
             .collect();
-        Ok(Self { services, ledger, members: Mutex::default(), active: Mutex::new(active) })
+        let former_nodes = ledger.catalog().nodes;
+        Ok(Self { services, ledger, former_nodes, members: Mutex::default(), active: Mutex::new(active) })
     }
 
     pub fn start_nodes(&self, count: u32) -> Result<()> {

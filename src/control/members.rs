@@ -7,6 +7,7 @@ use std::time::Duration;
 use futures_util::FutureExt;
 
 use super::ControlEventKind;
+use super::catalog::Record;
 use super::coordinator::Hub;
 use crate::config::list;
 use crate::error::{Error, ErrorKind, Result};
@@ -15,6 +16,8 @@ use crate::protocol::{self, Member, NodeId, TICK, ToScheduler};
 pub(crate) const MAX_NODES: u32 = 256;
 /// How long a removal waits for the next span to leave.
 const REMOVAL_PATIENCE: Duration = Duration::from_secs(60);
+/// By this long after a start, a target has ended whatever the last process left open.
+const DEPARTURE: Duration = Duration::from_secs(300);
 
 /// Starts a node's actors. They run until the value that it gives is dropped.
 pub(crate) type NodeFactory = Box<dyn Fn(NodeId) -> Result<Box<dyn Any + Send>> + Send + Sync>;
@@ -72,7 +75,21 @@ impl Hub {
         self.tell_members();
     }
 
-    pub fn add_node(&self) -> Result<NodeId> {
+    /// Stores how far the nodes' numbers go, with those that are `coming`.
+    pub(super) async fn store_nodes(&self, coming: u32) -> Result<()> {
+        let highest = self.authority.members.lock().last + coming;
+        if self.ledger().catalog().nodes == highest { Ok(()) } else { self.ledger().put(Record::Nodes(highest)).await }
+    }
+
+    /// The nodes that only the last process had. If it crashed, they may have left writes open in a target.
+    pub(super) fn departed(&self) -> Vec<NodeId> {
+        let (last, former) = (self.authority.members.lock().last, self.authority.former_nodes);
+        let recent = (1..=former).rev().take(MAX_NODES as usize).take_while(|node| *node > last);
+        if self.env.clock().now() < DEPARTURE { recent.map(NodeId).collect() } else { Vec::new() }
+    }
+
+    pub async fn add_node(&self) -> Result<NodeId> {
+        self.store_nodes(1).await?;
         let node = self.authority.members.lock().add(&self.services().start_node)?;
         self.changed(node, "the host added it");
         Ok(node)

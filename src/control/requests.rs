@@ -19,6 +19,9 @@ impl Hub {
     /// Brings back what the ledger holds, at the first start and after a panic.
     pub(super) async fn recover(self: &Rc<Self>) {
         self.ledger().settle().await;
+        if let Err(error) = self.store_nodes(0).await {
+            tracing::warn!(%error, "cannot store the number of nodes");
+        }
         let (sources, changefeeds): (Vec<_>, Vec<_>) = {
             let catalog = self.ledger().catalog();
             (catalog.sources.keys().copied().collect(), catalog.changefeeds.values().cloned().collect())
@@ -55,6 +58,15 @@ impl Hub {
     async fn define(self: &Rc<Self>, request: &Request, stored: Option<Arc<ChangefeedRecord>>) -> Result<()> {
         let id = &request.definition.id;
         stored.iter().try_for_each(|stored| stored.check_history())?;
+        if let Some((start, stored)) =
+            request.start.zip(stored.as_ref()).filter(|(start, it)| *start != it.start.position)
+        {
+            let cause = format!(
+                "changefeed {id} started at {} and resumes from its checkpoint, not from {start}",
+                stored.start.position
+            );
+            return Err(Error::config(cause, "leave the start position out, or use a new changefeed id"));
+        }
         // As it is stored it needs no checks, and so it starts even while its source or sink is down.
         if stored.as_ref().is_some_and(|stored| stored.definition == request.definition) {
             return self.ensure_running(id).await;

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::catalog::{ChangefeedRecord, Intent};
+use super::catalog::{ChangefeedRecord, Intent, Record, SourceRecord};
 use super::checkpoints::AUDIT_LIMIT;
 use super::coordinator::Hub;
 use super::sources::SourceState;
@@ -21,7 +21,7 @@ impl Hub {
         Ok(())
     }
 
-    /// Fails each of the source's changefeeds that holds more than it may. The next round releases its history.
+    /// Fails each of the source's changefeeds that holds more than it may, and releases its history.
     pub(super) async fn enforce_retention(&self, state: &SourceState) {
         let ids: Vec<_> = self.ledger().catalog().changefeeds_on(state.id).map(|it| it.definition.id.clone()).collect();
         let excess = |id: &str| {
@@ -50,8 +50,23 @@ impl Hub {
             if let Some(record) = self.record(id).ok().filter(|record| record.holds_history()) {
                 self.conclude(&record, Intent::Forfeited(gap(&record))).await;
             }
+            // Before anyone who waits for its end can end the process. A later round makes up for a failure.
+            let _ = self.checkpoint(state).await;
             self.publish(id);
         }
+    }
+
+    /// No changefeed holds the source's history any more. The caller has its turn.
+    pub(super) async fn let_go(&self, state: &SourceState) -> Result<()> {
+        let record = self.source_record(state.id)?;
+        if !record.captures.is_empty() {
+            self.vacate(state).await?;
+            let emptied = SourceRecord { captures: Default::default(), ..(*record).clone() };
+            self.ledger().put(Record::Source(Arc::new(emptied))).await?;
+        }
+        // What the user made for us is never removed, only advanced.
+        let source = self.source(state)?;
+        within(AUDIT_LIMIT, "source", async { source.release(&source.head().await?).await }).await
     }
 }
 

@@ -189,13 +189,14 @@ impl Hub {
 
     fn send_charter(&self, id: &RunId) {
         let charter = self.with_current(id, |run| {
-            let first = run.epochs?;
+            let (first, nodes) = (run.epochs?, self.authority.members.lock().ids());
             Some(Charter {
                 life: run.life,
                 plan: run.plan.clone(),
                 spans: run.spans.clone(),
-                nodes: self.authority.members.lock().ids(),
+                nodes,
                 checkpoint: run.report.checkpoint.clone(),
+                departed: self.departed(),
                 turn: run.turn,
                 epochs: first..first + (1 << 32),
             })

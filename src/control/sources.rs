@@ -4,6 +4,7 @@ use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::Duration;
 
 use tokio::sync::{Mutex, MutexGuard};
 
@@ -26,6 +27,8 @@ pub(super) struct SourceState {
     /// How many rounds of checkpointing have begun, and how the last one failed.
     pub rounds: Cell<u64>,
     pub fault: RefCell<Option<Error>>,
+    /// How long the last two audits took. One slow one says nothing about the next.
+    pub audits: Cell<[Duration; 2]>,
     /// The bytes of its log that each changefeed holds, by incarnation.
     pub retained: RefCell<BTreeMap<u64, u64>>,
 }
@@ -53,8 +56,8 @@ impl Hub {
     pub(super) fn source_state(self: &Rc<Self>, id: SourceId) -> Rc<SourceState> {
         let mut sources = self.sources.borrow_mut();
         let state = sources.entry(id).or_insert_with(|| {
-            let (turn, handle, reader, rounds, fault, retained) = Default::default();
-            let state = Rc::new(SourceState { id, turn, handle, reader, rounds, fault, retained });
+            let (turn, handle, reader, rounds, fault, audits, retained) = Default::default();
+            let state = Rc::new(SourceState { id, turn, handle, reader, rounds, fault, audits, retained });
             self.spawn(self.clone().keep(state.clone()));
             state
         });
@@ -154,7 +157,7 @@ impl Hub {
     }
 
     /// Removes all that was made on the source. The caller has its turn.
-    pub(super) async fn dismantle(&self, state: &SourceState) -> Result<()> {
+    pub(super) async fn vacate(&self, state: &SourceState) -> Result<()> {
         let (record, source) = (self.source_record(state.id)?, self.source(state)?);
         self.stop_reader(state).await;
         let remove = async {
@@ -163,6 +166,13 @@ impl Hub {
         };
         within(CALL_LIMIT, "source", remove).await?;
         self.disconnect(state).await;
+        Ok(())
+    }
+
+    /// The same, and forgets the source.
+    pub(super) async fn dismantle(&self, state: &SourceState) -> Result<()> {
+        let record = self.source_record(state.id)?;
+        self.vacate(state).await?;
         let checkpoints = self.ledger().catalog().checkpoints.get(&state.id).cloned();
         if let Some(checkpoints) = checkpoints {
             self.ledger().delete(Record::Checkpoints(checkpoints)).await?;

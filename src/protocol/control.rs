@@ -117,6 +117,8 @@ pub(crate) struct Charter {
     pub plan: Arc<Plan>,
     pub spans: Arc<[Arc<Span>]>,
     pub nodes: Vec<NodeId>,
+    /// Nodes that are gone, and may have been writing when they went.
+    pub departed: Vec<NodeId>,
     pub checkpoint: Watermark,
     pub turn: Turn,
     /// Durably reserved for this Maintainer alone, and above all that were granted before.

@@ -29,7 +29,7 @@ impl From<NodeId> for Destination {
 impl Runtime {
     /// Starts another node in this process.
     pub async fn add_node(&self) -> Result<NodeId> {
-        self.ask(async |hub| hub.add_node()).await
+        self.ask(async |hub| hub.add_node().await).await
     }
 
     /// Has a node's spans moved away, and keeps new ones off it. It does not wait for that.

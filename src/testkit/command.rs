@@ -37,6 +37,14 @@ const COMMANDS: [&str; 23] = [
 ];
 const ROLES: [&str; 9] =
     ["coordinator", "scheduler", "maintainer", "move", "reader", "node", "store", "manager", "dispatcher"];
+/// The messages that pass between nodes.
+#[rustfmt::skip]
+const KINDS: &[&str] = &[
+    "Append", "Assign", "Borrow", "Cancel", "Charter", "Credit", "Evacuate", "Failed", "Heartbeat", "Hello", "Holding",
+    "Lent", "Load", "Lost", "Members", "Move", "Moved", "Moving", "Narrow", "Order", "Place", "Placement", "Renew",
+    "Report", "Revoke", "Route", "Standing", "Stop", "Stored", "Subscribe", "Survey", "Traffic", "Turn", "Unsubscribe",
+    "View",
+];
 const STEPS: [(&str, MoveStep); 5] = [
     ("place", MoveStep::Place),
     ("prepare", MoveStep::Prepare),
@@ -311,6 +319,7 @@ impl Expectation {
             "feed" => {
                 let (pause, lag) = (words.option("max-pause", duration)?, words.option("max-lag", duration)?);
                 if pause.or(lag).is_none() {
+                    words.check_options()?;
                     return Err(Error::config("there is nothing to check", "add max-pause=… or max-lag=…"));
                 }
                 Self::Feed { id: words.word("the changefeed")?.to_owned(), pause, lag }
@@ -319,6 +328,7 @@ impl Expectation {
                 let least = words.option("least", number(0..=1 << 20))?.unwrap_or(0) as usize;
                 let most = words.option("most", number(0..=1 << 20))?.map_or(usize::MAX, |most| most as usize);
                 if (least, most) == (0, usize::MAX) {
+                    words.check_options()?;
                     return Err(Error::config("there is nothing to check", "add least=… or most=…"));
                 }
                 Self::Sent { node: node(words.word("the node")?)?, least, most }
@@ -389,7 +399,9 @@ fn fault(words: &mut Words<'_>, in_move: bool) -> Result<Fault> {
     }
     let mut fault = Fault { harm, target, kind: None, percent: 100, lasts: None };
     if matches!(harm, Harm::Drop | Harm::Delay(_) | Harm::Repeat(_) | Harm::Reorder(_)) {
-        fault.kind = words.option("kind", text)?;
+        fault.kind = words.option("kind", |kind| {
+            KINDS.contains(&kind).then(|| kind.to_owned()).ok_or_else(|| unknown("message", kind, KINDS))
+        })?;
         fault.percent = words.option("percent", number(1..=100))?.unwrap_or(100) as u8;
     }
     if harm != Harm::Panic {

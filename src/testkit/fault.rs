@@ -8,6 +8,8 @@ use dashmap::{DashMap, DashSet};
 use tokio::sync::oneshot;
 
 use crate::actor::{Actors, Blow, Fate, Sent, Time};
+use crate::config::unknown;
+use crate::error::{Error, Result};
 use crate::protocol::{MoveId, MoveStep, NodeId, ToMove, ToReader};
 use crate::runtime::{Builder, Runtime};
 
@@ -72,6 +74,27 @@ fn node_of(actor: &str) -> Option<NodeId> {
     let (role, rest) = actor.split_once("/n")?;
     let number = rest.split_once('/').map_or(rest, |(number, _)| number);
     matches!(role, "node" | "store" | "manager" | "dispatcher").then(|| number.parse().ok().map(NodeId))?
+}
+
+impl Fault {
+    /// Fails if it names a node or a changefeed that the scenario never has.
+    pub fn check_target(&self, nodes: u32, feeds: &[&str]) -> Result<()> {
+        let (node, feed) = match (&self.target, self.harm) {
+            (Target::Node(node), _) => (Some(*node), None),
+            (Target::Named(name), Harm::Sink(_)) => (None, Some(name.as_str())),
+            (Target::Named(name), _) => {
+                (node_of(name), name.strip_prefix("maintainer/").and_then(|it| it.split('/').next()))
+            }
+            (Target::All | Target::Origin | Target::Destination, _) => (None, None),
+        };
+        match (node.filter(|node| !(1..=nodes).contains(&node.0)), feed.filter(|feed| !feeds.contains(feed))) {
+            (Some(node), _) => {
+                Err(Error::config(format!("there is no node {node}"), format!("name one of n1 to n{nodes}")))
+            }
+            (_, Some(feed)) => Err(unknown("feed", feed, feeds)),
+            (None, None) => Ok(()),
+        }
+    }
 }
 
 impl Target {

@@ -136,9 +136,26 @@ impl Scenario {
             lines.push(Line { number, text: text.to_owned(), item });
         }
         match started {
-            true => Ok(Self { cluster, lines }),
+            true => Self { cluster, lines }.checked(),
             false => Err(Error::config("the scenario has no command", "start with one like: feed shop tables=orders")),
         }
+    }
+
+    /// A fault that is aimed at nothing would pass for one that was survived.
+    fn checked(self) -> Result<Self, Error> {
+        let (mut nodes, mut feeds, mut faults) = (self.cluster.nodes, Vec::new(), Vec::new());
+        for line in &self.lines {
+            match &line.item {
+                Item::Command(Command::AddNode) => nodes += 1,
+                Item::Command(Command::Feed(feed)) => feeds.push(feed.id.as_str()),
+                Item::Command(Command::Fault(_, fault)) => faults.push((line.number, fault)),
+                _ => {}
+            }
+        }
+        for (number, fault) in faults {
+            fault.check_target(nodes, &feeds).map_err(|error| error.about(&format!("line {number}")))?;
+        }
+        Ok(self)
     }
 
     /// The same under another seed than its `cluster` line gives.

@@ -46,13 +46,15 @@ impl<'a> Words<'a> {
         self.option(key, parse)?.ok_or_else(|| Error::config(format!("{key} is missing"), format!("add {key}=…")))
     }
 
+    /// Fails if an option is left.
+    pub fn check_options(&self) -> Result<()> {
+        self.options.first().map_or(Ok(()), |(key, _)| Err(unknown("option", key, &self.asked)))
+    }
+
     /// Fails if anything is left.
     pub fn end(mut self) -> Result<()> {
-        match (self.options.first(), self.words.next()) {
-            (Some((key, _)), _) => Err(unknown("option", key, &self.asked)),
-            (None, Some(word)) => Err(Error::config(format!("{word:?} is one word too many"), "remove it")),
-            (None, None) => Ok(()),
-        }
+        self.check_options()?;
+        self.next().map_or(Ok(()), |word| Err(Error::config(format!("{word:?} is one word too many"), "remove it")))
     }
 }
 

@@ -334,3 +334,28 @@ async fn a_transaction_larger_than_memory_and_disk_passes_in_flat_memory() {
     assert!(peaks[1] < peaks[0] + 16 * MIB, "memory grew with the transaction: {peaks:?}");
     assert!(run.signal(libc::SIGINT).await.succeeded().stderr.contains("240000 changes delivered"));
 }
+
+#[tokio::test]
+#[ignore = "needs servers: tests/run"]
+async fn a_run_that_fails_as_it_is_stopped_says_so() {
+    let bench = Bench::new().await;
+    let process = Process::start(bench.run(&["--data-dir", "data"])).ready().await;
+    bench.database.execute("CREATE TABLE later (id int PRIMARY KEY)").await;
+    let ended = process.signal(libc::SIGTERM).await;
+    assert!(ended.status.code() == Some(1) && ended.stderr.contains("error: public.later matches"), "{ended:?}");
+    assert_refused(&bench.catch_up(&["--start-position", "0/1"]).await, &["resumes from its checkpoint"]);
+    bench.source("cleanup", &[]).await.succeeded();
+}
+
+#[tokio::test]
+async fn a_uri_in_the_wrong_place_does_not_show_its_password() {
+    let (folder, uri) = (tempfile::tempdir().unwrap(), "postgres://app:hunter2@127.0.0.1:1/shop");
+    let split = "postgres://app@127.0.0.1:1/shop?password=a&hunter2=1";
+    for args in [&["run", uri][..], &["run", "--source-uri", uri, "--tables", uri], &["run", "--source-uri", split]] {
+        let ended = Process::run(tidemill(folder.path(), args)).await;
+        assert!(
+            !ended.status.success() && ended.stderr.starts_with("error") && !ended.stderr.contains("hunter2"),
+            "{ended:?}"
+        );
+    }
+}

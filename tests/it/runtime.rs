@@ -422,3 +422,18 @@ async fn two_runtimes_share_a_process_and_their_handles_cross_threads() {
     other.write([0, 0], 1);
     assert_eq!((take(&mut first, 1).await, take(&mut second, 2).await), (vec![0], vec![0, 1]));
 }
+
+#[tokio::test]
+async fn the_nodes_that_only_the_last_process_had_are_fenced() {
+    let (tables, sink, dir) = (Tables::new(MemorySource::new(), 1), Recorder::default(), tempfile::tempdir().unwrap());
+    for (life, nodes) in [2, 1].into_iter().enumerate() {
+        let (builder, changefeed) = sink.register(tables.builder().data_dir(dir.path()).nodes(nodes), "feed");
+        let runtime = builder.start().await.unwrap();
+        runtime.create(changefeed).await.unwrap();
+        runtime.add_node().await.unwrap();
+        eventually("it is open", async || (sink.state.lock().leases.len() > life).then_some(())).await;
+        runtime.shutdown().await.unwrap();
+    }
+    let state = sink.state.lock();
+    assert!(state.leases[1].takeover.rivals().contains(&tidemill::NodeId(3)), "{:?}", state.leases);
+}

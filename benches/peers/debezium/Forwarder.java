@@ -11,6 +11,7 @@ final class Forwarder {
 
     Forwarder(String brokers) {
         Map<String, Object> settings = Map.of(
+                "compression.type", "lz4",
                 "bootstrap.servers", brokers,
                 "acks", "all",
                 "enable.idempotence", true,

@@ -248,7 +248,8 @@ impl Ownership {
                 // A silent node may have written since any of the others, so then nothing can be adopted.
                 let found = if unheard.is_empty() { found } else { &BTreeMap::new() };
                 let unowned = super::survey::adopt(&self.charter.spans, found, &mut self.roster);
-                let (start, takeover) = (self.charter.checkpoint.clone(), Takeover::from(self.charter.nodes.clone()));
+                let writers = self.charter.nodes.iter().chain(&self.charter.departed).copied();
+                let (start, takeover) = (self.charter.checkpoint.clone(), Takeover::from(writers));
                 self.phase = Phase::Running;
                 self.place(unowned.into_iter().map(|span| (span, start.clone(), takeover.clone())), None, out);
             }

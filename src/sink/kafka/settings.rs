@@ -87,7 +87,7 @@ impl Settings {
             lookup_timeout,
             transaction_timeout: TRANSACTION_TIMEOUT.max(read_timeout),
             write_timeout: params.timeout("write-timeout")?,
-            compression: params.choice("compression", &["none", "gzip", "snappy", "lz4", "zstd"])?.unwrap_or("none"),
+            compression: params.choice("compression", &["none", "gzip", "snappy", "lz4", "zstd"])?.unwrap_or("lz4"),
             client,
         })
     }

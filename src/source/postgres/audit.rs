@@ -14,7 +14,7 @@ use super::publication;
 use super::server::Server;
 use super::wire::Connection;
 use crate::change::TableName;
-use crate::error::Error;
+use crate::error::{Error, ErrorKind};
 use crate::source::{Capture, Finding};
 
 #[derive(PartialEq, Eq, Serialize, Deserialize)]
@@ -146,7 +146,8 @@ async fn judge(sql: &mut Connection, survey: &Survey, tree: &Tree, old: Option<S
     let broken = |cause: String| Ok(Err(needs_copy(cause)));
     let Some(old) = old else { return broken(format!("the stored record of how {name} was captured is damaged")) };
     let Some(publication) = &survey.publication else {
-        return broken(format!("publication {publication_name} was dropped, so changes to {name} may be missing"));
+        let cause = format!("publication {publication_name} was dropped, so changes to {name} may be missing");
+        return Ok(Err(Error::new(ErrorKind::NeedsCopy, cause, super::fault::START_OVER)));
     };
     if !publication.all_operations || !survey.covers_all(tree) {
         return broken(format!("publication {publication_name} no longer carries every change to {name}"));

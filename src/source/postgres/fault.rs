@@ -22,7 +22,7 @@ pub mod state {
 pub const RELOAD_TABLE: &str = "exclude the table from the filter and resume. To carry it again, copy its rows \
                                 yourself, then include it once more with snapshot \"never\"";
 /// What to do once all may have.
-const START_OVER: &str =
+pub const START_OVER: &str =
     "remove the changefeed, reload its target from the source, and create it again with snapshot \"never\"";
 
 /// What a statement was for. One SQLSTATE has different remedies in each.

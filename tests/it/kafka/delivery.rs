@@ -97,7 +97,7 @@ async fn an_unreachable_broker_is_named_when_the_changefeed_is_created() {
 #[tokio::test]
 #[ignore = "needs servers: tests/run"]
 async fn every_compression_can_be_read_back() {
-    for compression in ["gzip", "snappy", "lz4", "zstd"] {
+    for compression in ["none", "gzip", "snappy", "lz4", "zstd"] {
         let topic = Topic::fresh();
         let shop = Shop::open(topic.uri_with(&format!("partition-num=1&compression={compression}"))).await.unwrap();
         shop.insert(&shop.orders, 0..100, "x");

@@ -227,7 +227,7 @@ async fn a_changefeed_rides_out_a_restart_of_the_server() {
 
 #[tokio::test]
 #[ignore = "needs servers: tests/run"]
-async fn a_paused_changefeed_past_max_retained_bytes_lets_the_slot_go_on() {
+async fn a_paused_changefeed_past_max_retained_bytes_gives_up_the_slot() {
     let (server, folder) = (PrivateServer::start(&[]).await, tempfile::tempdir().unwrap());
     let db = server.database().await;
     db.execute(TABLE).await;
@@ -242,14 +242,38 @@ async fn a_paused_changefeed_past_max_retained_bytes_lets_the_slot_go_on() {
     assert_eq!(status().state, State::Stopped);
 
     db.execute("CREATE TABLE more_log AS SELECT generate_series(1, 50000)").await;
-    let released =
-        format!("SELECT 1 FROM pg_replication_slots WHERE confirmed_flush_lsn >= '{}'", end_of_log(&db).await);
-    eventually("the slot lets go", async || db.column(&released).await.pop()).await;
+    eventually("it has failed", async || (status().state == State::Failed).then_some(())).await;
+    failure(&runtime, "late").await;
+    assert_eq!(db.slots().await, [""; 0]);
     runtime.shutdown().await.unwrap();
 
     let runtime = builder(folder.path()).start().await.unwrap();
     let error = runtime.resume("late").await.unwrap_err();
     assert!(error.kind() == ErrorKind::HistoryGone && error.cause().contains("max-retained-bytes"), "{error}");
-    runtime.remove("late").await.unwrap();
-    assert_eq!(db.slots().await, [""; 0]);
+
+    let mut batches = runtime.subscribe(changefeed("next", &db, "t")).await.unwrap();
+    db.execute("INSERT INTO t (id) VALUES (1)").await;
+    assert_eq!(take(&mut batches, 1).await.len(), 1);
+}
+
+#[tokio::test]
+#[ignore = "needs servers: tests/run"]
+async fn a_slow_start_does_not_put_off_the_audit() {
+    let (db, folder) = (database(TABLE).await, tempfile::tempdir().unwrap());
+    let (runtime, writer) = (builder(folder.path()).start().await.unwrap(), db.connect().await);
+    writer.batch_execute("BEGIN; INSERT INTO t (id) VALUES (1)").await.unwrap();
+    let commit = async {
+        // The length of the wait is the point here.
+        tokio::time::sleep(Duration::from_secs(3)).await;
+        writer.batch_execute("COMMIT").await.unwrap();
+    };
+    let feed = changefeed("feed", &db, "t").sink("blackhole://").snapshot(Snapshot::Never);
+    tokio::join!(runtime.create(feed), commit).0.unwrap();
+    eventually("there has been an audit", async || runtime.status("feed")?.retained_bytes).await;
+
+    let since = Instant::now();
+    db.execute("ALTER TABLE t DROP CONSTRAINT t_pkey").await;
+    failure(&runtime, "feed").await;
+    assert!(since.elapsed() < Duration::from_secs(7), "{:?}", since.elapsed());
+    runtime.remove("feed").await.unwrap();
 }
