@@ -65,7 +65,7 @@ fn decide(
                     Command::GiveUp(last.reason.clone())
                 }
                 _ if view.failed.len() >= MAX_ATTEMPTS => give_up("that was its last attempt"),
-                _ if late => give_up("no destination was found in time"),
+                _ if late => give_up("no destination was found, or the spans were still being opened, by the deadline"),
                 (None, _) if named => Command::Prepare(request.to.clone()),
                 (_, Some(Ok(nodes))) => Command::Prepare(nodes.clone()),
                 (_, Some(Err(refusal))) => give_up(refusal),

@@ -61,6 +61,21 @@ impl Grant {
         self.heartbeat.as_ref().is_none_or(|heartbeat| heartbeat.version < self.version)
     }
 
+    /// Whether a sink that has shown no trouble has yet to open the span.
+    pub fn is_opening(&self, span: SpanId) -> bool {
+        let Some(duty) = self.duties.get(&span) else { return false };
+        self.heartbeat.as_ref().filter(|heartbeat| duty.counts_in(heartbeat.version)).is_none_or(|heartbeat| {
+            heartbeat.transit_of(span) == Some(&Transit::Opening)
+                && heartbeat.sink_fault.is_none()
+                && heartbeat.retrying.is_none()
+        })
+    }
+
+    pub fn will_fence(&self, node: NodeId) -> bool {
+        let mut writing = self.duties.values().filter(|duty| duty.mode != Mode::Standby);
+        self.fencing && writing.any(|duty| duty.takeover.rivals().contains(&node))
+    }
+
     fn recount(&mut self) {
         let version = self
             .heartbeat

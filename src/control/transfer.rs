@@ -19,7 +19,7 @@ use crate::actor::Time;
 use crate::change::{Epoch, Position, Span, Watermark};
 use crate::protocol::{
     Action, Attempt, Command, Heartbeat, Mode, MoveKind, MoveOutcome, MoveRequest, MoveStatus, MoveStep, NodeId, Order,
-    Plan, Stop, Transit, View,
+    Plan, Purpose, Stop, Transit, View,
 };
 use crate::sink::Takeover;
 
@@ -200,6 +200,8 @@ impl Transfer {
         }
         let asked = roster.epoch();
         let next = match (order.command, self.view.step) {
+            // The Move repeats its order.
+            (Command::Prepare(nodes), MoveStep::Place) if self.is_early(&nodes, roster) => return None,
             (Command::Prepare(nodes), MoveStep::Place) => self.prepare(nodes, roster)?,
             (Command::Proceed, MoveStep::Prepare) if self.view.ready => {
                 self.origins.iter().for_each(|(span, node)| roster.set_mode(*node, span.id, Mode::Stopping));
@@ -234,6 +236,15 @@ impl Transfer {
             ..self.view.clone()
         };
         None
+    }
+
+    /// Whether starting now would get a healthy node fenced: a destination that is some opening span's rival, or an
+    /// origin that is still opening the span, and so could not vouch for it.
+    fn is_early(&self, nodes: &[NodeId], roster: &Roster) -> bool {
+        let is_opening =
+            |(span, node): &(Arc<Span>, NodeId)| roster.grants.get(node).is_some_and(|grant| grant.is_opening(span.id));
+        let is_rival = |node: &NodeId| roster.grants.values().any(|grant| grant.will_fence(*node));
+        self.request.purpose != Purpose::Recover && (self.origins.iter().any(is_opening) || nodes.iter().any(is_rival))
     }
 
     fn prepare(&mut self, nodes: Vec<NodeId>, roster: &mut Roster) -> Option<MoveStep> {

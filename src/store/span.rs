@@ -23,7 +23,7 @@ pub(super) struct SpanState {
     pub consumer: Option<Consumer>,
     /// Since when it has waited for the sink without an acknowledgement.
     pub stalled_since: Option<Time>,
-    /// It was taken over from another writer, and the sink has not opened it yet.
+    /// The sink has not opened it under its present epoch yet.
     pub opening: bool,
     /// It has said that it stopped.
     pub stopped: bool,

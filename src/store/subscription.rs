@@ -15,7 +15,6 @@ use super::{Effect, Now};
 use crate::actor::Budget;
 use crate::change::{Block, Epoch, NodeId, SpanId, Version, Watermark};
 use crate::protocol::{Assignment, Count, Duty, Flow, Heartbeat, Link, Mode, Plan, Stage, Stop, Transit};
-use crate::sink::Takeover;
 
 pub(super) struct Subscription {
     /// Tells this subscription from an earlier one of the same run.
@@ -107,10 +106,9 @@ impl Subscription {
                 self.checkpoint = Some(duty.start.clone());
             }
             let before = old.remove(&duty.span.id).filter(|state| state.duty.tenure == duty.tenure);
-            let opening = match &before {
-                Some(state) if state.duty.epoch == duty.epoch => state.opening,
-                _ => duty.takeover == Takeover::Clean || !duty.takeover.rivals().is_empty(),
-            } || before.as_ref().is_some_and(|state| state.duty.mode == Mode::Standby);
+            let opening = before.as_ref().is_none_or(|state| {
+                state.opening || state.duty.epoch != duty.epoch || state.duty.mode == Mode::Standby
+            });
             let mut state = before.and_then(|state| self.carry_over(state, &duty)).unwrap_or_else(|| {
                 let lender = duty.lender.filter(|_| duty.mode == Mode::Standby);
                 let intake = *opened.entry((duty.start.position, lender)).or_insert_with(&mut fresh);
