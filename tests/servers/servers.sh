@@ -103,7 +103,7 @@ SETTINGS
     done
 }
 
-# start_kafka [--secure] exports TIDEMILL_TEST_KAFKA: one KRaft node that is both controller and broker.
+# start_kafka --plain|--secure exports TIDEMILL_TEST_KAFKA: one KRaft node that is both controller and broker.
 # With --secure it also exports the TIDEMILL_TEST_KAFKA_* that tests/run describes.
 start_kafka() {
     need java:default-jre-headless
@@ -131,7 +131,7 @@ share.coordinator.state.topic.replication.factor=1
 share.coordinator.state.topic.min.isr=1
 log.cleaner.dedupe.buffer.size=8388608
 SETTINGS
-    if [[ ${1:-} == --secure ]]; then
+    if [[ $1 == --secure ]]; then
         need openssl:openssl
         openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2 -subj /CN=localhost \
             -addext subjectAltName=DNS:localhost,IP:127.0.0.1 -keyout "$scratch/kafka.key" -out "$scratch/kafka.crt" \
