@@ -88,6 +88,7 @@ impl Encoder {
     /// Appends what stands for a message that is too large: the row's key, marked as no more than that.
     ///
     /// False for a change to a whole table, and where neither a key nor a location would lead to the row.
+    #[cfg_attr(not(feature = "kafka"), allow(dead_code))]
     pub fn stub(&mut self, change: Change<'_>, claim_check_location: Option<&str>, out: &mut Vec<u8>) -> bool {
         let has_row = change.before().is_some() || change.after().is_some();
         let can_be_found = change.key().is_some() || claim_check_location.is_some();
@@ -107,6 +108,7 @@ impl Encoder {
     }
 
     /// Appends the message that says all changes up to a watermark have been sent. False without the extension.
+    #[cfg_attr(not(feature = "kafka"), allow(dead_code))]
     pub fn watermark(&mut self, watermark: &Watermark, out: &mut Vec<u8>) -> bool {
         if !self.has_watermarks {
             return false;

@@ -23,6 +23,7 @@ pub(crate) enum Medium {
     /// Files with no name, which vanish even if the process is killed.
     Unnamed,
     /// No files, for a simulation.
+    #[cfg_attr(not(feature = "testkit"), allow(dead_code))]
     Memory,
 }
 

@@ -84,14 +84,13 @@ async fn negotiate(settings: &Arc<Settings>, host: &Host, purpose: Purpose) -> O
 type Channel = (Connection, Option<Vec<u8>>);
 
 async fn open(settings: &Arc<Settings>, host: &Host, encrypt: bool) -> Result<Channel> {
-    let over =
-        |transport: Box<dyn Transport>| Connection::new(transport, settings.clone(), matches!(host, Host::Tcp(..)));
+    let over = |transport: Box<dyn Transport>, tcp| Connection::new(transport, settings.clone(), tcp);
     let (name, port) = match host {
         Host::Tcp(name, port) => (name.as_str(), *port),
         #[cfg(unix)]
         Host::Socket(path) => {
             let socket = tokio::net::UnixStream::connect(path).await.map_err(|why| unreachable(host, why))?;
-            return Ok((over(Box::new(socket)), None));
+            return Ok((over(Box::new(socket), None), None));
         }
         #[cfg(not(unix))]
         Host::Socket(_) => return Err(unreachable(host, "this system has no Unix sockets")),
@@ -104,9 +103,9 @@ async fn open(settings: &Arc<Settings>, host: &Host, encrypt: bool) -> Result<Ch
                 TcpKeepalive::new().with_time(probes.idle).with_interval(probes.interval).with_retries(probes.count);
             SockRef::from(&socket).set_tcp_keepalive(&probes)?;
         }
-        std::io::Result::Ok(socket)
+        std::io::Result::Ok((SockRef::from(&socket).try_clone()?, socket))
     };
-    let mut socket = dial().await.map_err(|why| unreachable(host, why))?;
+    let (mut tcp, mut socket) = dial().await.map_err(|why| unreachable(host, why))?;
     if encrypt {
         let mut request = BytesMut::new();
         frontend::ssl_request(&mut request);
@@ -115,11 +114,11 @@ async fn open(settings: &Arc<Settings>, host: &Host, encrypt: bool) -> Result<Ch
         // Exactly one byte is read, so that nothing sent in the clear can pass for encrypted.
         match socket.read_u8().await.map_err(|why| unreachable(host, why))? {
             b'S' => match tls::handshake(socket, name, settings).await {
-                Ok((stream, binding)) => return Ok((over(Box::new(stream)), binding)),
+                Ok((stream, binding)) => return Ok((over(Box::new(stream), Some(tcp)), binding)),
                 // Whoever names certificates wants to hear that they do not work.
                 Err(error) if optional && settings.roots.is_none() && settings.client_identity.is_none() => {
                     tracing::debug!(%error, "connecting without TLS");
-                    socket = dial().await.map_err(|why| unreachable(host, why))?;
+                    (tcp, socket) = dial().await.map_err(|why| unreachable(host, why))?;
                 }
                 Err(error) => return Err(error),
             },
@@ -131,7 +130,7 @@ async fn open(settings: &Arc<Settings>, host: &Host, encrypt: bool) -> Result<Ch
             _ => return Err(unreachable(host, "what answers there does not speak its protocol")),
         }
     }
-    Ok((over(Box::new(socket)), None))
+    Ok((over(Box::new(socket), Some(tcp)), None))
 }
 
 async fn log_in((mut connection, binding): Channel, host: &Host, purpose: Purpose) -> Outcome<Connection> {

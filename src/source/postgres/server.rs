@@ -7,14 +7,13 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use postgres_protocol::escape::escape_literal;
-use serde::Deserialize;
 
 use super::connect::{Purpose, connect};
-use super::fault::{Outcome, Step};
+use super::fault::{Outcome, Step, garbled};
 use super::partition::Lineage;
 use super::settings::Settings;
 use super::wire::Connection;
-use crate::change::{Position, Watermark};
+use crate::change::Watermark;
 
 pub const PREFIX: &str = "tidemill_";
 /// One for the audit, and one for whatever else runs beside it.
@@ -85,21 +84,21 @@ impl Server {
 
 /// The end of the log, flushed, so that a stream can reach it and a crash cannot take it back.
 pub async fn head(sql: &mut Connection) -> Outcome<Watermark> {
-    #[derive(Deserialize)]
-    struct Head {
-        position: Position,
-        clock: i64,
-        timeline: Arc<str>,
-    }
-    // Asynchronous commits lie between the two ends. Committing a message of our own flushes them.
-    let query = format!(
-        "SELECT CASE WHEN inserted = pg_current_wal_flush_lsn() THEN inserted
-                     ELSE pg_logical_emit_message(true, 'tidemill', '') END AS position,
-                {CLOCK} AS clock, {TIMELINE} AS timeline
-         FROM pg_current_wal_insert_lsn() inserted"
+    // Asynchronous commits lie between the two ends, and a commit flushes them only if it has written something. The
+    // message is taken back, or every other reader of the log would be handed it.
+    let statements = format!(
+        "BEGIN; SAVEPOINT mark;
+         SELECT CASE WHEN inserted = pg_current_wal_flush_lsn() THEN inserted
+                     ELSE pg_logical_emit_message(true, 'tidemill', '') END, {CLOCK}, {TIMELINE}
+         FROM pg_current_wal_insert_lsn() inserted;
+         ROLLBACK TO mark; COMMIT"
     );
-    let head: Head = sql.one(&query, &[]).await?;
-    Ok(Watermark { position: head.position, time_micros: head.clock, token: Some(head.timeline) })
+    let head = match &sql.execute(Step::Query, &statements).await?[..] {
+        [position, clock, timeline] => (position.parse().ok().zip(clock.parse().ok()))
+            .map(|(position, time_micros)| Watermark { position, time_micros, token: Some(timeline.as_str().into()) }),
+        _ => None,
+    };
+    Ok(head.ok_or_else(|| garbled("an end of the log that cannot be read"))?)
 }
 
 /// A connection on loan. It goes back only if it is idle, so a dropped call leaves nothing half-read.

@@ -143,14 +143,14 @@ impl Slot {
 
         // What was released above this start belongs to a history that the server no longer has.
         self.released.send_modify(|released| *released = after.position.min(*released));
-        let Connection { inbox, outbox, facts, over_tcp, .. } = replication;
+        let Connection { inbox, outbox, facts, .. } = replication;
         let feedback = Arc::new(Feedback::start(server.clone(), outbox, self.released.subscribe(), confirmed));
         if !catch_up {
             let (temporary, keeper) = (!server.durable).then(|| (name, feedback.clone())).unzip();
             *self.hold.lock() = Hold { temporary, parked: None, keeper, live: Arc::downgrade(&feedback) };
         }
         let after = Watermark { token: Some(timeline), ..after };
-        Ok(Stream::new(server.clone(), inbox, feedback, facts.pid, over_tcp, after))
+        Ok(Stream::new(server.clone(), inbox, feedback, facts.pid, after))
     }
 
     pub async fn release(&self, upto: Position) -> Outcome<()> {

@@ -17,14 +17,16 @@ use crate::change::Watermark;
 use crate::error::Result;
 use crate::source::{ChangeStream, Event};
 
-// The walsender sends each message by itself, and that is most of its work. While we do not read, the kernel merges
-// those sends. So a stream that is behind empties its socket in one gulp, and decodes that while it stays away.
+// The walsender sends each message by itself, and that is most of its work. While we neither read nor
+// acknowledge, the kernel merges those sends. So a stream that is behind empties its socket in one gulp, and decodes
+// that while it stays away.
 
 /// A message sent this long after its commit is backlog. It must exceed the pause, which would else feed itself.
 const BACKLOG_MICROS: i64 = 100_000;
 /// More than a walsender sends during a pause.
 const GULP_BYTES: usize = 6 << 20;
-const BACKLOG_PAUSE: Duration = Duration::from_millis(50);
+/// In a much longer one the walsender fills its send buffer and stops. In a much shorter one little is merged.
+const BACKLOG_PAUSE: Duration = Duration::from_millis(20);
 
 /// Watermarks that bring no change come with every commit anywhere on the server. They are passed on this often.
 const BARE_WATERMARK_EVERY: Duration = Duration::from_millis(10);
@@ -37,8 +39,6 @@ pub struct Stream {
     feedback: Arc<Feedback>,
     decoder: Decoder,
     walsender_pid: i32,
-    /// A Unix socket merges nothing and holds little, so a pause would only stall it.
-    may_pause: bool,
     /// The last message of a transaction was sent long after its commit.
     behind: bool,
     /// Such a message came with the last read.
@@ -106,7 +106,6 @@ impl Stream {
         inbox: Inbox,
         feedback: Arc<Feedback>,
         walsender_pid: i32,
-        over_tcp: bool,
         after: Watermark,
     ) -> Self {
         Self {
@@ -115,7 +114,6 @@ impl Stream {
             inbox,
             feedback,
             walsender_pid,
-            may_pause: over_tcp,
             behind: false,
             read_backlog: false,
             emptied: None,
@@ -136,7 +134,8 @@ impl Stream {
     /// Reads more, or returns at `wake` with nothing.
     async fn read(&mut self, wake: Option<Instant>) -> Outcome<()> {
         self.feedback.listening();
-        let backlog = std::mem::take(&mut self.read_backlog) && self.may_pause;
+        // A Unix socket merges nothing and holds little, so a pause would only stall it.
+        let backlog = std::mem::take(&mut self.read_backlog) && self.inbox.is_tcp();
         match self.emptied.take() {
             Some(at) if backlog => sleep_until(at + BACKLOG_PAUSE).await,
             Some(_) => {}
@@ -153,6 +152,9 @@ impl Stream {
                 timeout(Duration::from_secs(2), self.inbox.fill()).await.map_err(|_| lost("it went silent"))??
             }
         };
+        if backlog {
+            self.inbox.delay_acks();
+        }
         self.emptied = (count < bytes).then(Instant::now);
         Ok(())
     }

@@ -13,6 +13,7 @@ use postgres_protocol::IsNull;
 use postgres_protocol::message::frontend;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
+use socket2::Socket;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadHalf, WriteHalf};
 use tokio::time::timeout;
 
@@ -38,6 +39,8 @@ pub struct Inbox {
     lent: usize,
     /// How far the buffer has grown, for one large message or for a backlog.
     allocated: usize,
+    /// A second handle on the socket, for its options. A Unix socket has none.
+    tcp: Option<Socket>,
 }
 
 impl Inbox {
@@ -59,6 +62,16 @@ impl Inbox {
     #[inline]
     pub fn message(&self) -> (u8, &[u8]) {
         (self.buffer.first().copied().unwrap_or_default(), self.buffer.get(HEADER..self.lent).unwrap_or_default())
+    }
+
+    pub fn is_tcp(&self) -> bool {
+        self.tcp.is_some()
+    }
+
+    /// Has the kernel put its next acknowledgements off. It is only a hint, and wears off by itself.
+    pub fn delay_acks(&self) {
+        #[cfg(target_os = "linux")]
+        self.tcp.iter().for_each(|socket| drop(socket.set_tcp_quickack(false)));
     }
 
     /// Waits for bytes, takes what else has already arrived, and gives their number. It is cancel-safe.
@@ -144,7 +157,6 @@ pub struct Connection {
     pub outbox: Outbox,
     pub facts: Facts,
     pub settings: Arc<Settings>,
-    pub over_tcp: bool,
     /// No statement is running and no transaction is open.
     idle: bool,
 }
@@ -165,10 +177,10 @@ impl<'a> Iterator for Values<'a> {
 }
 
 impl Connection {
-    pub fn new(transport: Box<dyn Transport>, settings: Arc<Settings>, over_tcp: bool) -> Self {
+    pub fn new(transport: Box<dyn Transport>, settings: Arc<Settings>, tcp: Option<Socket>) -> Self {
         let (read, write) = tokio::io::split(transport);
-        let inbox = Inbox { socket: read, buffer: BytesMut::new(), lent: 0, allocated: 0 };
-        Self { inbox, outbox: Outbox { socket: write }, facts: Facts::default(), settings, over_tcp, idle: false }
+        let inbox = Inbox { socket: read, buffer: BytesMut::new(), lent: 0, allocated: 0, tcp };
+        Self { inbox, outbox: Outbox { socket: write }, facts: Facts::default(), settings, idle: false }
     }
 
     /// Whether it can take a statement. A server speaks unasked only to say goodbye.

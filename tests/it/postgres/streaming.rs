@@ -214,12 +214,16 @@ async fn the_head_covers_an_asynchronous_commit_and_is_reached_on_an_idle_server
     let db = server.database().await;
     db.execute(TABLE).await;
     let mut feed = Feed::start(&db, &["t"]).await;
+    db.as_superuser("SELECT pg_create_logical_replication_slot('other', 'test_decoding')").await;
     for id in 0..20 {
         db.execute(&format!("INSERT INTO t VALUES ({id}, 0)")).await;
         let started = std::time::Instant::now();
         assert_eq!(feed.lines().await, [format!("insert t (*id={id} v=0)")]);
         assert!(started.elapsed().as_secs() < 8, "it did not wait for the WAL writer");
     }
+    let seen =
+        "SELECT DISTINCT split_part(data, ' ', 1) FROM pg_logical_slot_get_changes('other', NULL, NULL) ORDER BY 1";
+    assert_eq!(db.as_superuser(seen).await, ["BEGIN", "COMMIT", "table"], "another reader is handed nothing of ours");
     db.as_superuser("SELECT pg_switch_wal()").await;
     assert_eq!(feed.lines().await, [""; 0]);
 
