@@ -178,11 +178,12 @@ impl Transfer {
             };
             if !done {
                 awaited.push(node);
-                failure = failure.or(heartbeat
-                    .filter(|_| step != MoveStep::HandOver && step != MoveStep::Release)
-                    .and_then(|h| trouble(node, h, transit)));
+                let heartbeat = heartbeat.filter(|_| step != MoveStep::HandOver && step != MoveStep::Release);
+                failure = failure.or(heartbeat.and_then(|it| trouble(node, it, transit)).map(|why| (node, why)));
             }
         }
+        // The others are not to blame for being a moment later.
+        awaited.retain(|node| failure.as_ref().is_none_or(|(failing, _)| node == failing));
         if let Some(warmth) = warmth.filter(|warmth| *warmth > self.warmth) {
             (self.warmth, self.view.progressed) = (warmth, now);
         }
@@ -190,7 +191,8 @@ impl Transfer {
         if step == MoveStep::HandOver {
             self.stops = stops;
         }
-        (self.view.ready, self.view.awaited, self.view.failure) = (awaited.is_empty(), awaited, failure);
+        (self.view.ready, self.view.awaited, self.view.failure) =
+            (awaited.is_empty(), awaited, failure.map(|(_, why)| why));
     }
 
     /// Carries out an order, unless it is late or premature. Says how the move has ended, if it has.

@@ -30,7 +30,8 @@ impl Holdings {
 
     /// The block without what is held.
     pub fn rest_of(&self, block: Block) -> Block {
-        if block.outline().range.is_none_or(|(first, _)| first > self.furthest) {
+        // By position, since a key change begins with a delete that lies below its own version.
+        if block.outline().range.is_none_or(|(first, _)| first.position > self.furthest.position) {
             return block;
         }
         block.select(|change| {
@@ -39,5 +40,28 @@ impl Holdings {
                 !known.iter().any(|held| version <= held.through && held.hashes.contains(&hash))
             })
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use super::*;
+    use crate::change::*;
+
+    #[test]
+    fn a_key_change_whose_delete_is_held_comes_as_its_insert_alone() {
+        let table = Arc::new(Table::new(TableId(1), TableName::new("s", "t"), [Column::key("id", Type::Int64)]));
+        let (mut builder, position) = (BlockBuilder::new(Watermark::default()), Position::at(1));
+        let [old, new] = [1, 2].map(|id| RowBuf::from_iter([Value::Int(id)]));
+        builder.begin(Transaction { position, commit_micros: 0, id: 0 }).unwrap();
+        builder.push(Op::Update, &table, Some(&old), Some(&new)).unwrap();
+        builder.commit(Watermark::at(position)).unwrap();
+
+        let (span, mut holdings) = (Span::whole(SpanId(1), vec![(table.id, table.name.clone())]), Holdings::default());
+        holdings.learn(&span, span.held(Version { position, ordinal: 0 }));
+        let rest = holdings.rest_of(builder.flush().unwrap());
+        assert_eq!(Vec::from_iter(rest.changes().map(|change| change.op())), [Op::Insert]);
     }
 }
