@@ -7,6 +7,10 @@ use serde::{Deserialize, Serialize};
 /// The result of any Tidemill operation.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
+/// How to go on after a table's changes have a gap.
+pub(crate) const RELOAD_TABLE: &str = "exclude the table from the filter and resume. To carry it again, copy its rows \
+                                       yourself, then include it once more with snapshot \"never\"";
+
 /// What went wrong and how to fix it. It never holds a secret.
 ///
 /// Errors are plain data, because they travel in control messages and are stored with a failed changefeed.
@@ -71,6 +75,11 @@ impl Error {
 
     pub(crate) fn data(cause: impl Into<String>, remedy: impl Into<String>) -> Self {
         Self::new(ErrorKind::Data, cause, remedy)
+    }
+
+    /// One table has missed changes.
+    pub(crate) fn needs_copy(cause: impl Into<String>) -> Self {
+        Self::new(ErrorKind::NeedsCopy, cause, RELOAD_TABLE)
     }
 
     /// The same error, with what it concerns in front of its cause.

@@ -30,6 +30,8 @@
 
 mod actor;
 mod change;
+#[cfg(any(feature = "postgres", feature = "mysql"))]
+mod client;
 mod codec;
 mod config;
 mod control;
@@ -52,7 +54,11 @@ pub use protocol::{
     Attempt, BlockedBy, CatchUp, CatchUpStage, MoveId, MoveKind, MoveOutcome, MoveStatus, MoveStep, NodeStatus, Stage,
 };
 pub use runtime::{Batches, Builder, Destination, Runtime};
+#[cfg(any(feature = "postgres", feature = "mysql"))]
+pub use sink::sql;
 pub use sink::{Batch, Lease, Sink, SinkContext, SinkFactory, Takeover};
+#[cfg(feature = "mysql")]
+pub use source::mysql;
 #[cfg(feature = "postgres")]
 pub use source::postgres;
 pub use source::{

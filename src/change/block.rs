@@ -155,6 +155,8 @@ pub(crate) struct Packer {
     range: Option<(Version, Version)>,
     count: usize,
     alone: bool,
+    /// The old and the new row of a change that loses columns.
+    narrowed: [Vec<u8>; 2],
 }
 
 impl Packer {
@@ -172,6 +174,19 @@ impl Packer {
         self.range = Some((self.range.map_or(version, |(first, _)| first), version));
         self.count += 1;
         self.alone = change.op().stands_alone();
+    }
+
+    /// Adds a change under another layout, which has the columns that are `kept`.
+    pub fn push_as(&mut self, change: Change<'_>, table: &Arc<Table>, kept: &[bool]) {
+        let mut rows = std::mem::take(&mut self.narrowed);
+        for (bytes, row) in rows.iter_mut().zip([change.before(), change.after()]) {
+            bytes.clear();
+            let cells = row.iter().flat_map(|row| row.cells()).zip(kept).filter(|(_, is_kept)| **is_kept);
+            cells.for_each(|((.., cell), _)| bytes.extend_from_slice(cell.0));
+        }
+        let (before, after) = (change.entry.before.map(|_| &rows[0][..]), change.entry.after.map(|_| &rows[1][..]));
+        self.push(Change { table, entry: Entry { before, after, ..change.entry } });
+        self.narrowed = rows;
     }
 
     #[inline]

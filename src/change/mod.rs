@@ -22,7 +22,7 @@ pub use record::{Change, Op};
 pub use row::{Row, RowBuf};
 pub use span::{Epoch, Held, NodeId, Span, SpanId};
 pub(crate) use span::{covers, overlaps};
-pub use table::{Column, Declared, Table, TableId, TableName, Type};
+pub use table::{Cascade, Column, Declared, Reaction, Table, TableId, TableName, Type};
 pub(crate) use time::Iso;
 pub use time::{Date, Interval, Time, Timestamp};
 pub use value::{Array, Record, Value};

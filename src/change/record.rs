@@ -182,6 +182,12 @@ impl<'a> Change<'a> {
         self.after().or_else(|| self.before())?.key()
     }
 
+    /// Whether it is an update that gives the row another key.
+    #[cfg(any(feature = "postgres", feature = "mysql"))]
+    pub(crate) fn changes_key(&self) -> bool {
+        self.entry.key_changed
+    }
+
     /// This change as event sinks see it: a key change is a delete, then an insert that names the old key.
     #[inline]
     pub(crate) fn events(self) -> impl Iterator<Item = Self> {

@@ -4,7 +4,8 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-/// A table's identity within its source. It survives a rename, and a recreated table gets a new one.
+/// A table's identity within its source. Where the source has one of its own, it survives a rename, and a recreated
+/// table gets a new one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct TableId(pub u64);
 
@@ -40,12 +41,57 @@ pub struct Table {
     pub name: TableName,
     /// Its columns, in the order of a row's values.
     pub columns: Vec<Column>,
+    /// Its name at the source, if routing has given it another.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub routed_from: Option<TableName>,
+    /// The foreign keys through which a change to it changes other rows, directly or in turn, without the log saying so.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub cascades: Vec<Cascade>,
+}
+
+/// A foreign key whose actions the source carries out and does not log. Its tables have the source's names.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Cascade {
+    /// The table that is referred to.
+    pub parent: TableName,
+    /// The table whose rows follow.
+    pub child: TableName,
+    /// Each column of the parent, with the child's that refers to it.
+    pub columns: Vec<(String, String)>,
+    /// For each of those pairs, MySQL's name for the collation by which they match, if they are text.
+    pub collations: Vec<Option<String>>,
+    /// The child's generated columns that depend on those, and so change with them.
+    pub derived: Vec<String>,
+    /// What becomes of the children of a deleted row.
+    pub on_delete: Option<Reaction>,
+    /// What becomes of the children of a row in which those columns change.
+    pub on_update: Option<Reaction>,
+}
+
+/// What a foreign key does to a child row.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Reaction {
+    /// It is deleted, or takes the new values.
+    Follow,
+    /// Its referring columns become NULL.
+    SetNull,
 }
 
 impl Table {
     /// A table with these columns.
     pub fn new(id: TableId, name: TableName, columns: impl IntoIterator<Item = Column>) -> Self {
-        Self { id, name, columns: columns.into_iter().collect() }
+        Self { id, name, columns: columns.into_iter().collect(), routed_from: None, cascades: Vec::new() }
+    }
+
+    /// Its name before any routing.
+    pub fn source_name(&self) -> &TableName {
+        self.routed_from.as_ref().unwrap_or(&self.name)
+    }
+
+    /// The index of the column with this name, or else of one that differs from it only in case.
+    pub(crate) fn find(&self, name: &str) -> Option<usize> {
+        let names = || self.columns.iter().map(|column| &column.name);
+        names().position(|it| it == name).or_else(|| names().position(|it| it.eq_ignore_ascii_case(name)))
     }
 
     /// Whether any column belongs to a key.
@@ -104,10 +150,13 @@ pub struct Declared {
     pub default: Option<String>,
     /// Whether its type is a domain, of which `ty` and `source_type` name the base.
     pub is_domain: bool,
-    /// The most bits of a varying `Bits`, or the digits of a second that a `TimestampTz` keeps.
+    /// The most characters of a `Text`, bytes of a `Bytes` or bits of a varying `Bits`, or the digits of a second that
+    /// a `TimestampTz` keeps.
     pub size: Option<u32>,
     /// An `Enum`'s labels, in order.
     pub labels: Vec<String>,
+    /// The source's name for the collation of its text.
+    pub collation: Option<String>,
 }
 
 impl Declared {

@@ -17,13 +17,13 @@ const EPOCH_DAYS: i64 = 719_468;
 pub struct Date {
     /// The year as ISO 8601 counts it: 0 is 1 BC.
     pub year: i32,
-    /// 1 to 12.
+    /// 1 to 12; from MySQL also 0.
     pub month: u8,
-    /// 1 to 31.
+    /// 1 to 31; from MySQL also 0.
     pub day: u8,
 }
 
-/// A time of day, up to and including 24:00.
+/// A time of day, up to and including 24:00. MySQL's may be any length of time within 839 hours, negative too.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Time {
     /// Microseconds since midnight.
@@ -57,6 +57,12 @@ impl Date {
         let (era, year) = (year.div_euclid(400), year.rem_euclid(400));
         let day = (153 * ((i64::from(self.month) + 9) % 12) + 2) / 5 + i64::from(self.day) - 1;
         era * ERA_DAYS + year * 365 + year / 4 - year / 100 + day - EPOCH_DAYS
+    }
+
+    /// False for the zero dates, and days such as February 30, that MySQL can hold.
+    pub fn exists(self) -> bool {
+        (1..=12).contains(&self.month) && (1..=28).contains(&self.day)
+            || Self::from_unix_days(self.unix_days()) == Some(self)
     }
 
     /// The day so many days after 1970-01-01, if its year fits.

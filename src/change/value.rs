@@ -120,6 +120,12 @@ pub(super) mod tag {
 pub(super) const COUNTED_HEADER: usize = 5;
 
 impl Value<'_> {
+    /// False where the source left the value out.
+    #[inline]
+    pub(crate) fn was_sent(self) -> bool {
+        !matches!(self, Self::Unchanged | Self::Absent)
+    }
+
     /// Lengths past 32 bits wrap here; the builder refuses such a row by its total size.
     #[inline]
     pub(super) fn encode(&self, out: &mut Vec<u8>) {

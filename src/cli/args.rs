@@ -6,7 +6,7 @@ use tidemill::{Error, ErrorKind, Result, Uri};
 
 #[derive(clap::Args)]
 pub struct SourceArgs {
-    /// The database: postgres://user:password@host:port/database
+    /// The database: postgres://user:password@host:port/database or mysql://user:password@host:port/
     #[arg(long, value_name = "URI")]
     source_uri: String,
     /// A file that holds the source's password. TIDEMILL_SOURCE_PASSWORD may hold it instead.

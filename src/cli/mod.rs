@@ -15,7 +15,7 @@ use clap::{Parser, Subcommand};
 use tidemill::{Error, ErrorKind, Uri};
 use tracing_subscriber::EnvFilter;
 
-/// Carries a database's changes to Kafka or standard output.
+/// Carries a database's changes to Kafka, another database or standard output.
 #[derive(Parser)]
 #[command(name = "tidemill", version, after_help = "Set TIDEMILL_LOG=info, or debug, to see more of what it does.")]
 struct Cli {

@@ -17,7 +17,7 @@ use super::{say, unavailable};
 pub struct Args {
     #[command(flatten)]
     source: SourceArgs,
-    /// Where changes go: stdout://, blackhole:// or kafka://host:port/topic, with ?protocol=json, debezium or canal-json
+    /// Where changes go: postgres://…/database, mysql://…/, or with ?protocol=json, debezium or canal-json, stdout://, blackhole:// or kafka://host:port/topic
     #[arg(long, value_name = "URI", default_value = "stdout://")]
     sink_uri: String,
     /// A file that holds the sink's password. TIDEMILL_SINK_PASSWORD may hold it instead.
@@ -115,7 +115,7 @@ pub async fn run(args: Args) -> Result<()> {
         () = signals.next() => Err(interrupted(ErrorKind::Interrupted, "interrupted again, before the checkpoint was stored")),
     };
     if let Some(status) = runtime.status(id).filter(|_| started) {
-        if !ephemeral {
+        if !ephemeral && source.scheme().starts_with("postgres") {
             tell_what_remains(&source, runtime.id(), &data_dir).await;
         }
         say(format_args!("{} changes delivered; checkpoint {}", status.changes_delivered, status.checkpoint));

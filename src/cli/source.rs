@@ -37,11 +37,8 @@ pub async fn run(command: Command) -> Result<()> {
     let (Command::List(args) | Command::Cleanup(args)) = &command;
     let (uri, owner) = (args.source.uri()?, args.owner.as_deref());
     if !matches!(uri.scheme(), "postgres" | "postgresql") {
-        return Err(Error::new(
-            ErrorKind::Config,
-            format!("unknown source scheme {:?}", uri.scheme()),
-            "use postgres://",
-        ));
+        let cause = format!("Tidemill leaves nothing on a {}:// source", uri.scheme());
+        return Err(Error::new(ErrorKind::Config, cause, "use this command with postgres://"));
     }
     if let Command::List(_) = command {
         let found = postgres::leftovers(&uri, owner).await?;

@@ -146,7 +146,7 @@ pub(super) fn write_watermark(watermark: &Watermark, out: &mut Vec<u8>) {
 
 /// A value in this protocol's form. Other protocols fall back on it where they have none of their own.
 #[inline]
-pub(super) fn write_value<'o>(out: &'o mut Vec<u8>, value: Value<'_>) -> &'o mut Vec<u8> {
+pub(crate) fn write_value<'o>(out: &'o mut Vec<u8>, value: Value<'_>) -> &'o mut Vec<u8> {
     match value {
         Value::Null | Value::Unchanged | Value::Absent => out.raw("null"),
         Value::Bool(value) => out.raw(if value { "true" } else { "false" }),

@@ -20,9 +20,11 @@ use canal::Canal;
 use debezium::Debezium;
 pub(crate) use format::{Format, Origin, Protocol};
 use json::Json;
+#[cfg(any(feature = "postgres", feature = "mysql"))]
+pub(crate) use json::write_value;
 pub(crate) use layouts::LayoutCache;
 
-use crate::change::{Change, Position, Row, Value, Watermark};
+use crate::change::{Change, Position, Row, Watermark};
 
 /// Appends changes to a buffer as JSON documents without line breaks.
 pub(crate) struct Encoder {
@@ -59,7 +61,7 @@ impl Encoder {
         let dialect = match format.protocol {
             Protocol::Json => Dialect::Json(Json::default()),
             Protocol::Debezium => Dialect::Debezium(Debezium::new(format, origin)),
-            Protocol::CanalJson => Dialect::Canal(Canal::new(format)),
+            Protocol::CanalJson => Dialect::Canal(Canal::new(format, origin)),
         };
         let mut encoder = Self { dialect, has_watermarks: format.extension };
         encoder.set_clock(Duration::ZERO);
@@ -160,9 +162,4 @@ type TransactionKey = (Position, i64, u64);
 #[inline]
 fn transaction_key(change: Change<'_>) -> TransactionKey {
     (change.position(), change.commit_micros(), change.transaction_id())
-}
-
-#[inline]
-fn was_sent(value: Value<'_>) -> bool {
-    !matches!(value, Value::Unchanged | Value::Absent)
 }

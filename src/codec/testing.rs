@@ -104,7 +104,14 @@ impl Feeder {
         let inserts = ids.into_iter().map(|id| (Op::Insert, None, order(id, Value::Text(notes))));
         let lease = Arc::new(Lease::new(Arc::new(Span::whole(SpanId(1), Vec::new())), Epoch(1)));
         let ticket = self.prefix.issue(Version::end_of(Position::at(self.issued)));
-        Batch::new(lease, Arc::default(), transaction(self.issued, &orders(), inserts), Permit::default(), ticket)
+        Batch::new(
+            lease,
+            Arc::default(),
+            transaction(self.issued, &orders(), inserts),
+            Version::default(),
+            Permit::default(),
+            ticket,
+        )
     }
 
     /// Waits until the acknowledged prefix can grow no more. Gives the error that ended it, if one did.

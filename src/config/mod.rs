@@ -2,8 +2,11 @@
 
 mod changefeed;
 mod filter;
+pub(crate) mod lexer;
+mod predicate;
 mod scheduling;
 mod settings;
+mod shaping;
 mod sink;
 mod uri;
 
@@ -12,6 +15,7 @@ pub(crate) use changefeed::{Definition, Request};
 pub(crate) use filter::Filter;
 pub(crate) use scheduling::Scheduling;
 use serde::{Deserialize, Serialize};
+pub(crate) use shaping::Shape;
 pub(crate) use sink::SinkOptions;
 #[cfg(feature = "kafka")]
 pub(crate) use sink::{KAFKA_PARAMS, Oversized, PartitionRule};

@@ -5,11 +5,12 @@ use std::time::Duration;
 use serde::Deserialize;
 
 use super::scheduling::{DEADLINE, SchedulerSettings, checked, deadline};
+use super::shaping::{self, WrittenEventFilter};
 use super::sink::WrittenOptions;
 use super::{Ordering, SinkOptions};
 use crate::error::{Error, Result};
 
-/// Every key but those of [`WrittenOptions`], so that an unknown one can be answered with the nearest.
+/// Every key but those of [`WrittenOptions`] and [`shaping`], so that an unknown one can be answered with the nearest.
 const KEYS: &[&str] = &[
     "memory-quota",
     "case-sensitive",
@@ -52,6 +53,8 @@ struct Options {
 #[serde(default)]
 pub(super) struct FilterSettings {
     pub rules: Vec<String>,
+    #[serde(rename = "event-filters")]
+    event_filters: Vec<WrittenEventFilter>,
 }
 
 #[derive(Debug, Default, Deserialize)]
@@ -85,12 +88,17 @@ impl Settings {
                 "correct that line",
             )
         };
-        let option_keys: Vec<_> = WrittenOptions::keys().collect();
+        let option_keys: Vec<_> = WrittenOptions::keys().chain(shaping::keys()).collect();
         let keys: Vec<_> = KEYS.iter().copied().chain(option_keys.iter().map(String::as_str)).collect();
         check_keys("", &text.parse().map_err(invalid)?, &keys)?;
         let settings: Self = toml::from_str(text).map_err(invalid)?;
         let options: Options = toml::from_str(text).map_err(invalid)?;
-        Ok(Self { sink_options: options.sink.check(settings.case_sensitive)?, ..settings })
+        let filters = settings.filter.event_filters.iter().map(|filter| filter.check(settings.case_sensitive));
+        let event_filters = filters.collect::<Result<_>>().map_err(|error| error.about("filter.event-filters"))?;
+        Ok(Self {
+            sink_options: SinkOptions { event_filters, ..options.sink.check(settings.case_sensitive)? },
+            ..settings
+        })
     }
 
     pub fn retry_limit(&self) -> Result<Option<Duration>> {

@@ -1,4 +1,4 @@
-//! The `[sink]` settings that the built-in sinks read themselves. They are stored with the changefeed.
+//! The settings that apply on the way into a sink, and within the built-in ones. They are stored with the changefeed.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -6,6 +6,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
+use super::shaping::{self, ColumnSelector, EventFilter, WrittenSelector};
 use super::{Filter, Uri, unknown};
 use crate::error::{Error, Result};
 
@@ -58,6 +59,8 @@ pub(crate) struct SinkOptions {
     /// The first that matches a table applies.
     pub dispatchers: Vec<Dispatcher>,
     pub oversized: Oversized,
+    pub event_filters: Vec<EventFilter>,
+    pub column_selectors: Vec<ColumnSelector>,
 }
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -76,6 +79,8 @@ pub(crate) struct Dispatcher {
     pub matcher: Filter,
     pub topic: Option<String>,
     pub partition: Option<PartitionRule>,
+    pub target_schema: Option<String>,
+    pub target_table: Option<String>,
 }
 
 /// TiCDC's rules for choosing a row's partition.
@@ -107,6 +112,7 @@ pub(crate) enum Oversized {
 pub(super) struct WrittenOptions {
     protocol: Option<String>,
     dispatchers: Vec<WrittenDispatcher>,
+    column_selectors: Vec<WrittenSelector>,
     kafka_config: KafkaConfig,
 }
 
@@ -163,11 +169,14 @@ impl WrittenOptions {
         let KafkaConfig { large_message_handle, codec_config, params } = &self.kafka_config;
         let text = |value: &toml::Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
         let dispatchers = self.dispatchers.iter().map(|dispatcher| dispatcher.check(case_sensitive));
+        let selectors = self.column_selectors.iter().map(|selector| selector.check(case_sensitive));
         Ok(SinkOptions {
             protocol: self.protocol.clone(),
             kafka: Params(params.iter().chain(codec_config).map(|(key, value)| (key.clone(), text(value))).collect()),
             dispatchers: dispatchers.collect::<Result<_>>().map_err(|error| error.about("sink.dispatchers"))?,
             oversized: large_message_handle.check()?,
+            event_filters: Vec::new(),
+            column_selectors: selectors.collect::<Result<_>>().map_err(|error| error.about("sink.column-selectors"))?,
         })
     }
 }
@@ -180,17 +189,16 @@ fn given(text: &Option<String>) -> Option<&str> {
 impl WrittenDispatcher {
     fn check(&self, case_sensitive: bool) -> Result<Dispatcher> {
         let refuse = |cause, remedy| Err(Error::config(cause, remedy));
-        if self.matcher.is_empty() {
-            return refuse("a rule has no matcher", "give it one, such as matcher = ['public.*']");
-        }
+        let matcher = shaping::matcher(&self.matcher, case_sensitive)?;
         if given(&self.index).is_some() {
             let cause = "index is not supported, since a source tells of no index but the key";
             return refuse(cause, "use partition = 'columns' with the index's columns, which hashes the same way");
         }
-        if given(&self.target_schema).or(given(&self.target_table)).is_some() {
-            let cause =
-                "target-schema and target-table are not supported: a message names its table as the source does";
-            return refuse(cause, "remove them, and name the topic with topic");
+        let [topic, target_schema, target_table] =
+            [&self.topic, &self.target_schema, &self.target_table].map(|text| given(text).map(str::to_owned));
+        let is_malformed = |name: &String| name.replace("{schema}", "").replace("{table}", "").contains(['{', '}']);
+        if target_schema.iter().chain(&target_table).any(is_malformed) {
+            return refuse("a target's name has an unknown placeholder", "use {schema} and {table}");
         }
         let partition = match given(&self.partition) {
             None => None,
@@ -205,8 +213,7 @@ impl WrittenDispatcher {
         if matches!(partition, Some(PartitionRule::Columns(_))) == self.columns.is_empty() {
             return refuse("partition = 'columns' and a list of columns need each other", "give both, or neither");
         }
-        let (matcher, topic) = (Filter::new(&self.matcher, case_sensitive)?, given(&self.topic).map(str::to_owned));
-        Ok(Dispatcher { matcher, topic, partition })
+        Ok(Dispatcher { matcher, topic, partition, target_schema, target_table })
     }
 }
 

@@ -73,6 +73,17 @@ impl Uri {
         self.params.iter().rev().find(|(key, _)| key == name).map(|(_, value)| value.as_str())
     }
 
+    /// A parameter that is a time from a second to an hour, such as `30s`. A bare number counts seconds.
+    #[cfg(any(feature = "postgres", feature = "mysql"))]
+    pub(crate) fn duration(&self, name: &str) -> Result<Option<std::time::Duration>> {
+        let parse = |text: &str| {
+            let time = text.parse().map_or_else(|_| text.parse().ok(), |it| Some(jiff::SignedDuration::from_secs(it)));
+            let time = time.filter(|time| (1..=3600).contains(&time.as_secs())).map(|time| time.unsigned_abs());
+            time.ok_or_else(|| Error::config(format!("{name} cannot be {text:?}"), "give a time from 1s to 1h"))
+        };
+        self.param(name).map(parse).transpose()
+    }
+
     /// The same URI, with these parameters where it has none of their name.
     #[cfg(feature = "kafka")]
     pub(crate) fn with_defaults(&self, defaults: impl IntoIterator<Item = (String, String)>) -> Self {

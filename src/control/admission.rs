@@ -7,9 +7,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 use std::sync::Arc;
 
+use futures_util::FutureExt;
+
 use super::catalog::{CaptureRecord, ChangefeedRecord, Intent, Record, SourceRecord, TableRecord};
 use super::checkpoints::check_no_new_table;
 use super::coordinator::Hub;
+use super::fit::Fit;
 use super::retention::check_measurable;
 use super::sources::{SourceState, close};
 use crate::actor::within;
@@ -27,6 +30,7 @@ pub(super) struct Admission {
     /// The tables that the changefeed has already and keeps, and those that it takes on.
     kept: Vec<TableRecord>,
     added: Vec<TableInfo>,
+    fit: Fit,
 }
 
 impl Hub {
@@ -50,24 +54,20 @@ impl Hub {
                     .await?;
             }
             within(CALL_LIMIT, "source", check_measurable(&*source, definition)).await?;
-            let (kept, added) =
-                choose_tables(definition, stored, within(CALL_LIMIT, "source", source.tables()).await?)?;
+            let tables = within(CALL_LIMIT, "source", source.tables()).await?;
+            let (kept, added) = choose_tables(definition, stored, tables.clone())?;
             check_empty(&*source, request.snapshot, &added).await?;
-            Ok(Admission { identity, incarnation, kept, added })
+            let names = kept.iter().map(|table| &table.name).chain(added.iter().map(|table| &table.name));
+            let context = SinkContext { tables: names.cloned().collect(), ..context };
+            let sink = self.services().sinks.make(&context)?;
+            let chosen = kept.iter().map(|table| table.id).chain(added.iter().map(|table| table.id)).collect();
+            let fit = Fit::find(definition, &*source, &*sink, &tables, &chosen).await;
+            within(CALL_LIMIT, "sink", sink.close().map(Ok)).await?;
+            Ok(Admission { identity, incarnation, kept, added, fit: fit? })
         };
         let admission = examine.await;
         close(&*source).await;
-        let admission = admission?;
-        let names = admission.kept.iter().map(|table| &table.name);
-        let tables = names.chain(admission.added.iter().map(|table| &table.name)).cloned().collect();
-        let sink = self.services().sinks.make(&SinkContext { tables, ..context })?;
-        let connect = async {
-            let connected = sink.connect().await;
-            sink.close().await;
-            connected
-        };
-        within(CALL_LIMIT, "sink", connect).await?;
-        Ok(admission)
+        admission
     }
 
     /// Captures the tables and stores the changefeed, which must not be running.
@@ -88,7 +88,7 @@ impl Hub {
     }
 
     async fn take_on(&self, state: &SourceState, request: &Request, admission: Admission) -> Result<()> {
-        let Admission { incarnation, kept, added, .. } = admission;
+        let Admission { incarnation, kept, added, fit, .. } = admission;
         let (definition, stored) = (&request.definition, self.record(&request.definition.id).ok());
         let hold = self.ledger().catalog().hold(state.id);
         // New credentials replace the source's if they are this changefeed's, or if the old ones have stopped working.
@@ -116,7 +116,8 @@ impl Hub {
             let capture = record.captures.get(&table.id).ok_or_else(|| {
                 Error::new(ErrorKind::Interrupted, format!("{} was dropped meanwhile", table.name), "try again")
             })?;
-            Ok(TableRecord { id: table.id, name: table.name.clone(), since: capture.since })
+            let (id, name, since) = (table.id, table.name.clone(), capture.since);
+            Ok(TableRecord { id, name, since, group: None, is_indivisible: false })
         };
         let taken: Vec<_> = added.iter().map(taken).collect::<Result<_>>()?;
         let start = match &stored {
@@ -127,7 +128,8 @@ impl Hub {
         check_empty(&*source, request.snapshot, &added).await?;
 
         self.ledger().put(Record::Source(Arc::new(record))).await?;
-        let (definition, tables) = (definition.clone(), kept.into_iter().chain(taken).collect());
+        let (definition, tables) =
+            (definition.clone(), kept.into_iter().chain(taken).map(|table| fit.apply(table)).collect());
         let record = ChangefeedRecord { incarnation, definition, source: state.id, tables, start, intent: Intent::Run };
         self.ledger().put(Record::Changefeed(Arc::new(record))).await
     }

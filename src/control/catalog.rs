@@ -45,6 +45,12 @@ pub(super) struct TableRecord {
     pub name: TableName,
     /// The capture that the changefeed relies on. A later capture of the table does not make up for a break in it.
     pub since: Position,
+    /// The lowest of the tables that cascades tie it to. They share a span.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub group: Option<TableId>,
+    /// Its target can take only one writer.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_indivisible: bool,
 }
 
 /// Whether a changefeed should run, and why not.

@@ -24,10 +24,6 @@ const LONGEST_INTERVAL: Duration = Duration::from_secs(10);
 const DUTY: u32 = 10;
 pub(super) const AUDIT_LIMIT: Duration = Duration::from_secs(15);
 
-/// How to go on after a table's changes have a gap.
-const WAY_ON: &str = "exclude the table from the filter and resume. To carry it again, copy its rows yourself, \
-                      then include it once more with snapshot \"never\"";
-
 impl Hub {
     /// Runs rounds for as long as the source is stored. They go on while its changefeeds are stopped, because an
     /// audit also protects the source's application.
@@ -181,7 +177,7 @@ impl Hub {
             Some(capture) if capture.since == table.since => capture.broken.clone().map_or(Ok(()), Err),
             _ => {
                 let cause = format!("{} was out of the source's log for a time, so its changes have a gap", table.name);
-                Err(Error::new(ErrorKind::NeedsCopy, cause, WAY_ON))
+                Err(Error::needs_copy(cause))
             }
         })
     }
@@ -201,5 +197,5 @@ pub(super) fn check_no_new_table(record: &ChangefeedRecord, tables: &[TableInfo]
         list(new.iter()),
         record.definition.id,
     );
-    Err(Error::new(ErrorKind::NeedsCopy, cause, WAY_ON))
+    Err(Error::needs_copy(cause))
 }

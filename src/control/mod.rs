@@ -6,6 +6,7 @@ mod catalog;
 mod checkpoints;
 mod coordinator;
 mod data_dir;
+mod fit;
 mod ledger;
 mod maintainer;
 mod members;

@@ -1,5 +1,6 @@
 //! A changefeed's runs: each has a Maintainer, from a start to the moment when its last checkpoint is stored.
 
+use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
@@ -98,11 +99,13 @@ impl Hub {
         self.ensure_reader(&source)?;
 
         let ordering = record.definition.ordering.unwrap_or(default_ordering);
-        let tables = record.tables.iter().map(|table| (table.id, table.name.clone()));
-        let groups: Vec<Vec<_>> = match ordering {
-            Ordering::Transaction => vec![tables.collect()],
-            Ordering::Table | Ordering::Key => tables.map(|table| vec![table]).collect(),
-        };
+        let (mut groups, mut places) = (Vec::<Vec<_>>::new(), BTreeMap::new());
+        for table in &record.tables {
+            let group = (ordering != Ordering::Transaction).then_some(table.group.unwrap_or(table.id));
+            let place = *places.entry(group).or_insert(groups.len());
+            groups.resize(places.len(), Vec::new());
+            groups[place].push((table.id, table.name.clone()));
+        }
         let spans = (1..).zip(groups).map(|(id, tables)| Arc::new(Span::whole(SpanId(id), tables))).collect();
         let Definition { memory_quota, target, .. } = record.definition;
         let (may_split, scheduling) = (ordering == Ordering::Key, record.definition.scheduling.clone());
@@ -113,6 +116,7 @@ impl Hub {
             memory_quota,
             target,
             may_split,
+            indivisible: record.tables.iter().filter(|table| table.is_indivisible).map(|table| table.id).collect(),
             scheduling,
             retry_limit: record.definition.retry_limit.unwrap_or(DEFAULT_RETRY_LIMIT),
         });

@@ -91,6 +91,9 @@ impl Transfer {
             Action::Split { .. } if !plan.may_split => {
                 return Err("only a changefeed with ordering \"key\" can split a table".to_owned());
             }
+            Action::Split { .. } if plan.is_indivisible(span) => {
+                return Err("its rows depend on one another, through a unique key, a collation or a cascade".to_owned());
+            }
             Action::Split { parts, .. } => {
                 let (first, count) =
                     (u64::from(*span.hashes.start()), u64::from(span.hashes.end() - span.hashes.start()) + 1);

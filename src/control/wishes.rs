@@ -125,7 +125,7 @@ impl Hub {
             Some(reason) => Err(Error::new(
                 ErrorKind::Unavailable,
                 format!("the move was refused: {reason}"),
-                "wait until that has passed",
+                "change what it names, or wait until that has passed",
             )),
             None => Ok(requests.iter().map(|request| request.id).collect()),
         }

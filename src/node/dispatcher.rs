@@ -12,6 +12,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
+use super::shaper::Shaper;
 use crate::actor::{AckedPrefix, Address, Backoff, Cx, Fence, Outcome, Permit, Role, Task, contain, within};
 use crate::change::{Block, Op, Version};
 use crate::error::{Class, Error, ErrorKind};
@@ -28,6 +29,7 @@ pub(super) struct Post {
     pub manager: Address<ToManager>,
     pub sink: Arc<dyn Sink>,
     pub fences: Arc<Fences>,
+    pub shaper: Option<Mutex<Shaper>>,
 }
 
 pub(super) struct Dispatcher {
@@ -88,7 +90,7 @@ impl Delivery {
             permit.absorb(its_permit);
             blocks.push(block);
         }
-        Some((Batch::new(lease.clone(), fence.clone(), blocks, permit, self.prefix.issue(end)), lone))
+        Some((Batch::new(lease.clone(), fence.clone(), blocks, end, permit, self.prefix.issue(end)), lone))
     }
 }
 
@@ -225,7 +227,10 @@ impl Role for Dispatcher {
 
     fn handle(&mut self, ToDispatcher::Deliver { round, block, end, permit }: ToDispatcher, cx: &mut Cx<'_, Self>) {
         if let Some(delivery) = self.round.as_mut().filter(|delivery| delivery.round.number == round) {
-            delivery.waiting.push_back((block, end, permit));
+            match self.post.shaper.as_ref().map_or(Ok(block.clone()), |shaper| shaper.lock().apply(&block)) {
+                Ok(block) => delivery.waiting.push_back((block, end, permit)),
+                Err(error) => return self.fault(Call::Write, error, cx),
+            }
             self.advance(cx);
         }
     }

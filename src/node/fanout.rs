@@ -99,7 +99,10 @@ impl Subscriber {
 
     /// Sends what the tail has for it, as far as its credit goes.
     fn serve(&mut self, tail: &Tail, out: &mut Vec<Effect>) {
-        let broken = tail.break_ahead(self.cursor, |table| self.tables.contains(&table));
+        let broken = tail.break_ahead(self.cursor, |tables| match tables.start() == tables.end() {
+            true => self.tables.contains(tables.start()),
+            false => self.tables.iter().any(|table| tables.contains(table)),
+        });
         for block in tail.after(self.cursor) {
             if broken.is_some_and(|(position, _)| block.watermark().position >= position) {
                 break;

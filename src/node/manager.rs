@@ -12,6 +12,7 @@ use actix::Arbiter;
 use parking_lot::Mutex;
 
 use super::dispatcher::{Dispatcher, Post};
+use super::shaper::Shaper;
 use crate::actor::{Child, Cx, Role, Task, guard, within};
 use crate::change::{Epoch, SpanId, Watermark};
 use crate::error::{Class, Error, ErrorKind};
@@ -147,7 +148,8 @@ impl Manager {
         let mut old = std::mem::take(&mut writers.dispatchers);
         old.retain(|_, _| made_for.is_some_and(|(known, _)| known == subscription));
         let (store, manager, fences) = (self.node.store(), cx.address().clone(), self.sinks.fences(&plan.sink));
-        let post = Arc::new(Post { run: plan.run.number, store, manager, sink: writers.sink.0.clone(), fences });
+        let (sink, shaper) = (writers.sink.0.clone(), Shaper::new(&plan.sink.options).map(Mutex::new));
+        let post = Arc::new(Post { run: plan.run.number, store, manager, sink, fences, shaper });
         for duty in duties.iter().filter(|duty| duty.mode != Mode::Standby) {
             let running = old.remove(&duty.span.id).filter(|(epoch, _)| *epoch == duty.epoch);
             if running.is_none() {

@@ -6,6 +6,7 @@ mod event_store;
 mod fanout;
 mod manager;
 mod reader;
+mod shaper;
 mod tail;
 
 pub(crate) use agent::Agent;

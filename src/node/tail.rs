@@ -4,6 +4,7 @@
 //! no gap or overlap, and how a lost message or a restarted store costs no second read.
 
 use std::collections::VecDeque;
+use std::ops::RangeInclusive;
 
 use crate::change::{Block, Position, TableId, Version, Watermark};
 use crate::error::Error;
@@ -17,7 +18,7 @@ pub(super) struct Tail {
     start: Version,
     end: Version,
     watermark: Watermark,
-    breaks: Vec<(TableId, Position, Error)>,
+    breaks: Vec<(RangeInclusive<TableId>, Position, Error)>,
 }
 
 impl Tail {
@@ -41,7 +42,7 @@ impl Tail {
 
     pub fn push(&mut self, event: Event) {
         match event {
-            Event::Broken { table, position, error } => self.breaks.push((table, position, error)),
+            Event::Broken { tables, position, error } => self.breaks.push((tables, position, error)),
             Event::Block(block) => {
                 self.watermark.advance(block.watermark());
                 let end = block.outline().end();
@@ -60,9 +61,13 @@ impl Tail {
     }
 
     /// Where a reader at `cursor` must stop and why, if one of its tables is broken ahead of it.
-    pub fn break_ahead(&self, cursor: Version, wants: impl Fn(TableId) -> bool) -> Option<(Position, &Error)> {
+    pub fn break_ahead(
+        &self,
+        cursor: Version,
+        wants: impl Fn(&RangeInclusive<TableId>) -> bool,
+    ) -> Option<(Position, &Error)> {
         let ahead =
-            self.breaks.iter().find(|(table, position, _)| cursor < Version::end_of(*position) && wants(*table));
+            self.breaks.iter().find(|(tables, position, _)| cursor < Version::end_of(*position) && wants(tables));
         ahead.map(|(_, position, error)| (*position, error))
     }
 

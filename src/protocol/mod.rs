@@ -8,6 +8,7 @@ mod data;
 mod load;
 mod moves;
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -24,7 +25,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::actor::Address;
 pub(crate) use crate::change::NodeId;
-use crate::change::{Epoch, Held, Position, Span, SpanId, Watermark};
+use crate::change::{Epoch, Held, Position, Span, SpanId, TableId, Watermark};
 use crate::config::Scheduling;
 use crate::sink::{SinkContext, Takeover};
 
@@ -60,9 +61,18 @@ pub(crate) struct Plan {
     pub target: Option<Position>,
     /// Whether it keeps order only for each key, so that its tables may be split.
     pub may_split: bool,
+    /// The tables that may not, even so.
+    pub indivisible: BTreeSet<TableId>,
     pub scheduling: Scheduling,
     /// How long a sink may fail before the changefeed is restarted.
     pub retry_limit: Duration,
+}
+
+impl Plan {
+    /// Whether the span holds a table that must have one writer.
+    pub fn is_indivisible(&self, span: &Span) -> bool {
+        span.tables.iter().any(|(table, _)| self.indivisible.contains(table))
+    }
 }
 
 /// All that one node is to do for one run.

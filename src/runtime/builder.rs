@@ -53,6 +53,10 @@ impl Default for Builder {
         };
         #[cfg(feature = "postgres")]
         let builder = builder.source("postgres", crate::postgres::source).source("postgresql", crate::postgres::source);
+        #[cfg(feature = "postgres")]
+        let builder = builder.sink("postgres", sink::sql::postgres).sink("postgresql", sink::sql::postgres);
+        #[cfg(feature = "mysql")]
+        let builder = builder.source("mysql", crate::mysql::source).sink("mysql", sink::sql::mysql);
         #[cfg(feature = "kafka")]
         let builder = builder.sink("kafka", sink::kafka::sink);
         builder.sink("stdout", sink::stdout::sink).sink("blackhole", sink::blackhole::sink)

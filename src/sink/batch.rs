@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::Lease;
 use crate::actor::{Fence, Permit, Ticket};
-use crate::change::{Block, Change, Watermark};
+use crate::change::{Block, Change, Version, Watermark};
 use crate::error::Error;
 
 /// Changes of one span, in commit order.
@@ -19,6 +19,8 @@ pub struct Batch {
     fence: Arc<Fence>,
     blocks: Vec<Block>,
     watermark: Watermark,
+    /// Its stretch of the log ends inside a transaction, whose last changes so far may have been filtered out.
+    is_open: bool,
     // Declared before the ticket, so that the bytes are free by the time the dispatcher hears of it.
     permit: Permit,
     ticket: Ticket,
@@ -29,11 +31,12 @@ impl Batch {
         lease: Arc<Lease>,
         fence: Arc<Fence>,
         blocks: Vec<Block>,
+        end: Version,
         permit: Permit,
         ticket: Ticket,
     ) -> Self {
         let watermark = blocks.last().map(|block| block.watermark().clone()).unwrap_or_default();
-        Self { lease, fence, blocks, watermark, permit, ticket }
+        Self { lease, fence, blocks, is_open: end > watermark.end(), watermark, permit, ticket }
     }
 
     /// Stops counting the batch against the quota.
@@ -63,7 +66,7 @@ impl Batch {
     /// Whether the last change's transaction is complete. If not, it goes on in the span's next batch.
     /// Within a batch, a transaction ends where [`Change::position`] changes.
     pub fn ends_transaction(&self) -> bool {
-        self.blocks.last().is_none_or(|block| !block.outline().is_open())
+        !self.is_open
     }
 
     /// With this batch the span has every transaction up to here.

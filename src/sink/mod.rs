@@ -6,6 +6,8 @@ mod fences;
 #[cfg(feature = "kafka")]
 pub(crate) mod kafka;
 mod registry;
+#[cfg(any(feature = "postgres", feature = "mysql"))]
+pub mod sql;
 pub(crate) mod stdout;
 pub(crate) mod stream;
 
@@ -18,7 +20,7 @@ pub(crate) use fences::Fences;
 pub(crate) use registry::Sinks;
 use serde::{Deserialize, Serialize};
 
-use crate::change::{Epoch, Held, NodeId, Span, TableName, Watermark};
+use crate::change::{Epoch, Held, NodeId, Span, Table, TableName, Watermark};
 use crate::config::{Ordering, SinkOptions, Uri};
 use crate::error::Result;
 
@@ -36,6 +38,25 @@ pub trait Sink: Send + Sync + 'static {
     /// changefeed is created, before anything is made on the source.
     async fn connect(&self) -> Result<()> {
         Ok(())
+    }
+
+    /// Whether its target is a copy of the tables. Such a sink is asked to prepare each, and carries out their
+    /// [`cascades`](crate::Table::cascades).
+    fn keeps_tables(&self) -> bool {
+        false
+    }
+
+    /// Makes the target's table if it is missing, and checks that it can take the rows. Gives whether several writers
+    /// may share it by key. It follows `connect` when a changefeed is created or changed.
+    async fn prepare_table(&self, table: &Table) -> Result<bool> {
+        let _ = table;
+        Ok(true)
+    }
+
+    /// Names the running database that it writes to. If the source gives the same name, no changefeed may write a
+    /// table that it reads.
+    async fn instance(&self) -> Result<Option<String>> {
+        Ok(None)
     }
 
     /// Starts to write a span under `lease.epoch`. A sink that can, makes its target refuse all lower epochs from

@@ -241,8 +241,13 @@ impl Source for MemorySource {
     }
 
     async fn tables(&self) -> Result<Vec<TableInfo>> {
-        let info = |table: &Table| TableInfo { id: table.id, name: table.name.clone(), obstacle: None };
+        let info =
+            |table: &Table| TableInfo { id: table.id, name: table.name.clone(), obstacle: None, follows: Vec::new() };
         Ok(self.0.state.lock().tables.values().map(|(table, _)| info(table)).collect())
+    }
+
+    async fn layout(&self, table: TableId) -> Result<Option<Arc<Table>>> {
+        Ok(self.0.state.lock().tables.get(&table).map(|(table, _)| table.clone()))
     }
 
     async fn head(&self) -> Result<Watermark> {

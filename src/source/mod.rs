@@ -1,16 +1,19 @@
 //! Where changes come from: the [`Source`] trait, and the built-in sources that implement it.
 
 mod memory;
+#[cfg(feature = "mysql")]
+pub mod mysql;
 #[cfg(feature = "postgres")]
 pub mod postgres;
 
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use async_trait::async_trait;
 pub use memory::{MemorySource, MemoryTransaction};
 use serde::{Deserialize, Serialize};
 
-use crate::change::{Block, Position, TableId, TableName, Watermark};
+use crate::change::{Block, Position, Table, TableId, TableName, Watermark};
 use crate::config::Uri;
 use crate::error::{Error, Result};
 
@@ -25,8 +28,31 @@ pub trait Source: Send + Sync + 'static {
     /// checkpoints and checked before they are used. It changes nothing, and is called often.
     async fn identify(&self) -> Result<String>;
 
+    /// Whether it carries on the log of the source that had another `identity`, as a promoted replica does.
+    async fn continues(&self, identity: &str) -> Result<bool> {
+        let _ = identity;
+        Ok(false)
+    }
+
+    /// Names the running database as [`Sink::instance`](crate::Sink::instance) would.
+    async fn instance(&self) -> Result<Option<String>> {
+        Ok(None)
+    }
+
+    /// Whether it would read a table of this name, if there were one.
+    fn may_have(&self, _table: &TableName) -> bool {
+        true
+    }
+
     /// The user's tables. It changes nothing.
     async fn tables(&self) -> Result<Vec<TableInfo>>;
+
+    /// The layout that a change to the table would have now. Without it, what depends on a table's columns is checked,
+    /// and a target's table is made, only at the first change.
+    async fn layout(&self, table: TableId) -> Result<Option<Arc<Table>>> {
+        let _ = table;
+        Ok(None)
+    }
 
     /// The newest position: every transaction committed before the call is at or below it, every later one is
     /// above it, and a stream's watermark reaches it even if nothing more is written.
@@ -124,6 +150,8 @@ pub struct TableInfo {
     pub name: TableName,
     /// Why it cannot be captured as it is, and the fix.
     pub obstacle: Option<Error>,
+    /// The tables whose changes alter its rows through a [`Cascade`](crate::Cascade).
+    pub follows: Vec<TableId>,
 }
 
 /// A source's promise to carry a table in its log. The runtime stores it.
@@ -174,8 +202,8 @@ pub enum Event {
     /// A transaction did something to a table that changes cannot express. It must come before any watermark at
     /// or above `position`. The changefeeds that need that transaction fail; the others carry on.
     Broken {
-        /// The table.
-        table: TableId,
+        /// The table, or all that it may have been.
+        tables: RangeInclusive<TableId>,
         /// The transaction.
         position: Position,
         /// What they fail with. It names the table.
@@ -210,7 +238,7 @@ pub struct Chunk {
 /// Fails unless the source is the one that `identity` was stored for.
 pub(crate) async fn verify(source: &dyn Source, identity: &str) -> Result<()> {
     let found = source.identify().await?;
-    if found == identity {
+    if found == identity || source.continues(identity).await? {
         return Ok(());
     }
     let cause = format!("the source is now {found}, but the stored checkpoints belong to {identity}");

@@ -200,7 +200,14 @@ impl Writer {
             within(
                 PATIENCE,
                 "sink",
-                self.sink.write(Batch::new(self.lease.clone(), Arc::default(), blocks, Permit::default(), ticket)),
+                self.sink.write(Batch::new(
+                    self.lease.clone(),
+                    Arc::default(),
+                    blocks,
+                    Version::end_of(position),
+                    Permit::default(),
+                    ticket,
+                )),
             )
             .await?;
         }

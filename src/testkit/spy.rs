@@ -99,6 +99,14 @@ impl Source for SpiedSource {
         self.1.tables().await
     }
 
+    async fn continues(&self, identity: &str) -> Result<bool> {
+        self.1.continues(identity).await
+    }
+
+    async fn layout(&self, table: TableId) -> Result<Option<Arc<crate::Table>>> {
+        self.1.layout(table).await
+    }
+
     async fn head(&self) -> Result<Watermark> {
         self.1.head().await
     }
@@ -190,7 +198,9 @@ impl SpiedSink {
         let (mut packer, prefix) = (Packer::default(), AckedPrefix::new());
         batch.source_changes().for_each(|change| packer.push(change));
         let (lease, blocks) = (Arc::new(batch.lease().clone()), vec![packer.seal(batch.watermark().clone())]);
-        let copy = Batch::new(lease, Arc::default(), blocks, Permit::default(), prefix.issue(Version::default()));
+        let end =
+            if batch.ends_transaction() { Version::default() } else { Version::end_of(Position::new(u64::MAX, 0)) };
+        let copy = Batch::new(lease, Arc::default(), blocks, end, Permit::default(), prefix.issue(Version::default()));
         let loan = Arc::new(Mutex::new(Some((batch, prefix))));
         self.spy.lent.lock().push(Arc::downgrade(&loan));
         let returned = async move {
@@ -216,6 +226,15 @@ impl Sink for SpiedSink {
         self.suffer().await?;
         let Some(host) = &self.host else { return Ok(()) };
         host.connect().await
+    }
+
+    fn keeps_tables(&self) -> bool {
+        self.host.as_ref().is_some_and(|host| host.keeps_tables())
+    }
+
+    async fn prepare_table(&self, table: &crate::Table) -> Result<bool> {
+        let Some(host) = &self.host else { return Ok(true) };
+        host.prepare_table(table).await
     }
 
     async fn open(&self, lease: &Lease) -> Result<Vec<Held>> {

@@ -71,3 +71,27 @@ classpath() {
     fi
     cat "$list"
 }
+
+# Prints the path of MySQL's own server, which conda-forge has and Debian has not. Prints nothing if it is not to be had.
+find_mysql() {
+    local prefix=$PWD/target/mysql-8.4
+    if [[ -n ${TIDEMILL_TEST_MYSQLD:-} ]]; then
+        echo "$TIDEMILL_TEST_MYSQLD"
+    elif [[ -x $prefix/bin/mysqld ]]; then
+        echo "$prefix/bin/mysqld"
+    elif command -v mysqld >/dev/null && [[ $(mysqld --version) != *MariaDB* ]]; then
+        command -v mysqld
+    elif command -v micromamba >/dev/null; then
+        echo "Installing MySQL 8.4 from conda-forge" >&2
+        micromamba create --yes --quiet --prefix "$prefix" --channel conda-forge mysql-server=8.4 >&2 ||
+            die "could not install mysql-server: see micromamba's message above"
+        echo "$prefix/bin/mysqld"
+    fi
+}
+
+# Prints the path of MariaDB's server. The core packages start no service.
+find_mariadb() {
+    local PATH=$PATH:/usr/sbin
+    need mariadbd:mariadb-server-core my_print_defaults:mariadb-client-core
+    command -v mariadbd
+}

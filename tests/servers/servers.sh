@@ -155,6 +155,43 @@ SETTINGS
     export TIDEMILL_TEST_KAFKA=$broker
 }
 
+# mysql_template NAME SERVER makes $scratch/NAME, from which tests/servers/mysqld starts any number of servers.
+mysql_template() {
+    local home=$scratch/$1 options
+    mkdir "$home"
+    ln -s "$2" "$home/server"
+    options=(--no-defaults --user="$(id -un)" --datadir="$home/data")
+    if [[ $("$2" --version) == *MariaDB* ]]; then
+        mariadb-install-db "${options[@]}" --skip-test-db --skip-name-resolve --innodb-log-file-size=8M
+    else
+        "$2" "${options[@]}" --initialize-insecure --innodb-redo-log-capacity=8M --innodb-doublewrite=OFF
+    fi &>"$scratch/$1.log" || fail_with_log "$1" "could not create its files"
+    # Each copy gets a UUID of its own.
+    rm -f "$home/data/auto.cnf"
+}
+
+# prepare_mysql exports TIDEMILL_TEST_MYSQL, unless MySQL is not to be had. In CI that is a failure.
+prepare_mysql() {
+    local server
+    server=$(find_mysql)
+    if [[ -n $server ]]; then
+        mysql_template mysql "$server"
+        export TIDEMILL_TEST_MYSQL=$scratch/mysql
+    elif [[ -n ${CI:-} ]]; then
+        die "there is neither MySQL nor micromamba here: install one, or set TIDEMILL_TEST_MYSQLD"
+    else
+        echo "There is neither MySQL nor micromamba here, so only MariaDB is tested" >&2
+    fi
+}
+
+# prepare_mariadb exports TIDEMILL_TEST_MARIADB.
+prepare_mariadb() {
+    local server
+    server=$(find_mariadb)
+    mysql_template mariadb "$server"
+    export TIDEMILL_TEST_MARIADB=$scratch/mariadb
+}
+
 # beside_servers COMMAND... runs a command in the foreground, and ends it if this script is ended first.
 beside_servers() {
     setpriv --pdeathsig TERM -- "$@"

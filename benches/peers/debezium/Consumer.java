@@ -14,8 +14,9 @@ import java.util.List;
 import java.util.Properties;
 
 /**
- * The Debezium embedded engine as a peer: {@code Consumer backlog|latency ROWS PROPERTIES_FILE [BROKERS]}.
+ * The Debezium embedded engine as a peer: {@code Consumer backlog|latency|mark ROWS PROPERTIES_FILE [BROKERS]}.
  * It takes that many rows as JSON, and drops them or sends them to Kafka. What it prints is described in consumer.rs.
+ * With {@code mark} it only saves its place in MySQL's log, from which a later run with the same file goes on.
  */
 public final class Consumer implements DebeziumEngine.ChangeConsumer<ChangeEvent<byte[], byte[]>> {
     /** How far the process had come at the end of a batch. */
@@ -42,19 +43,39 @@ public final class Consumer implements DebeziumEngine.ChangeConsumer<ChangeEvent
 
     public static void main(String[] args) throws IOException {
         Forwarder forwarder = args.length > 3 ? new Forwarder(args[3]) : null;
+        Properties settings = settings(Path.of(args[2]), forwarder != null);
+        DebeziumEngine.ChangeConsumer<ChangeEvent<byte[], byte[]>> consumer =
+                new Consumer(args[0].equals("latency"), Long.parseLong(args[1]), forwarder);
+        if (args[0].equals("mark")) {
+            settings.put("heartbeat.interval.ms", "10");
+            settings.put("offset.flush.interval.ms", "0");
+            consumer = Consumer::mark;
+        }
         Class<JsonByteArray> json = JsonByteArray.class;
         DebeziumEngine.create(KeyValueHeaderChangeEventFormat.of(json, json, json))
-                .using(settings(Path.of(args[2]), forwarder != null))
+                .using(settings)
                 .using((success, message, error) -> {
                     System.err.println("the engine stopped early: " + message);
                     Runtime.getRuntime().halt(1);
                 })
-                .notifying(new Consumer(args[0].equals("latency"), Long.parseLong(args[1]), forwarder))
+                .notifying(consumer)
                 .build()
                 .run();
     }
 
-    /** The file names the slot, the publication and the topic prefix, and the database as a {@code uri}. */
+    /** The first record is the heartbeat that follows the reading of the tables' definitions. */
+    private static void mark(
+            List<ChangeEvent<byte[], byte[]>> batch,
+            DebeziumEngine.RecordCommitter<ChangeEvent<byte[], byte[]>> committer)
+            throws InterruptedException {
+        if (!batch.isEmpty()) {
+            committer.markProcessed(batch.get(batch.size() - 1));
+            committer.markBatchFinished();
+            Runtime.getRuntime().halt(0);
+        }
+    }
+
+    /** The file names the topic prefix, the database as a {@code uri}, and for PostgreSQL the slot and publication. */
     private static Properties settings(Path path, boolean toKafka) throws IOException {
         Properties settings = new Properties();
         try (Reader file = Files.newBufferedReader(path)) {
@@ -63,13 +84,25 @@ public final class Consumer implements DebeziumEngine.ChangeConsumer<ChangeEvent
         URI uri = URI.create((String) settings.remove("uri"));
         String[] login = uri.getUserInfo().split(":", 2);
         settings.put("name", "peer");
-        settings.put("connector.class", "io.debezium.connector.postgresql.PostgresConnector");
         settings.put("database.hostname", uri.getHost());
         settings.put("database.port", Integer.toString(uri.getPort()));
         settings.put("database.user", login[0]);
         settings.put("database.password", login[1]);
-        settings.put("database.dbname", uri.getPath().substring(1));
-        settings.put("plugin.name", "pgoutput");
+        if (uri.getScheme().equals("mysql")) {
+            settings.put("connector.class", "io.debezium.connector.mysql.MySqlConnector");
+            // Above any port, which is what the servers have as their ids.
+            settings.put("database.server.id", "100000");
+            settings.put("database.ssl.mode", "disabled");
+            settings.put("driver.allowPublicKeyRetrieval", "true");
+            settings.put("snapshot.locking.mode", "none");
+            settings.put("include.schema.changes", "false");
+            settings.put("schema.history.internal", "io.debezium.storage.file.history.FileSchemaHistory");
+            settings.put("schema.history.internal.file.filename", path + ".history");
+        } else {
+            settings.put("connector.class", "io.debezium.connector.postgresql.PostgresConnector");
+            settings.put("database.dbname", uri.getPath().substring(1));
+            settings.put("plugin.name", "pgoutput");
+        }
         settings.put("snapshot.mode", "no_data");
         // Four headers on every record, which Tidemill does not send to a broker.
         settings.put("extended.headers.enabled", Boolean.toString(!toKafka));

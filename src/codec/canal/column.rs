@@ -7,31 +7,68 @@ use crate::codec::json::write_value;
 use crate::codec::scalar::Put;
 
 /// `java.sql.Types.DECIMAL`, which an unsigned number takes once it is too large for a `BIGINT`.
-pub(super) const DECIMAL: i16 = 3;
+const DECIMAL: i16 = 3;
 
 /// A column as a consumer of `canal-json` knows it.
+#[derive(Default)]
 pub(super) struct MysqlType {
     /// Its code in `java.sql.Types`.
-    pub code: i16,
-    name: &'static str,
+    code: i16,
+    /// For an unsigned type, the largest value with that code, and the code of those above.
+    wider: Option<(u64, i16)>,
+    name: String,
     /// What follows the name in Canal's own dialect.
     parameters: String,
     form: Form,
+    labels: Vec<String>,
 }
 
 /// What a value alone does not say about its text.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 enum Form {
+    #[default]
     Plain,
     /// So many digits of a second.
     Fraction(u8),
     /// Bits as a number.
     Number,
+    /// A label as its place, from 1.
+    Index,
+    /// Labels as a number with a bit for each.
+    Mask,
 }
 
 impl MysqlType {
+    /// A column of MySQL's own keeps its type.
+    pub fn native(column: &Column) -> Self {
+        let (mapped, declared) = (Self::of(column), &column.declared);
+        let bare = column.source_type.trim_end_matches(" unsigned");
+        let (code, wider, form) = match bare {
+            "tinyint" => (-6, Some((i8::MAX as u64, 5)), Form::Plain),
+            "smallint" => (5, Some((i16::MAX as u64, 4)), Form::Plain),
+            "mediumint" => (4, None, Form::Plain),
+            "int" => (4, Some((i32::MAX as u64, -5)), Form::Plain),
+            "char" => (1, None, Form::Plain),
+            "varchar" | "year" => (12, None, Form::Plain),
+            "enum" => (4, None, Form::Index),
+            "set" => (-7, None, Form::Mask),
+            _ if matches!(column.ty, Type::Text | Type::Bytes) => (mapped.code, None, Form::Plain),
+            _ => return mapped,
+        };
+        let labels = Vec::from_iter(declared.labels.iter().map(|label| format!("'{}'", label.replace('\'', "''"))));
+        let parameters = declared.size.map(|size| size.to_string()).unwrap_or_else(|| labels.join(","));
+        Self {
+            code,
+            wider: wider.filter(|_| bare != column.source_type),
+            name: column.source_type.clone(),
+            parameters: if parameters.is_empty() { parameters } else { format!("({parameters})") },
+            form,
+            labels: declared.labels.clone(),
+        }
+    }
+
     pub fn of(column: &Column) -> Self {
-        let plain = |code, name| Self { code, name, parameters: String::new(), form: Form::Plain };
+        let plain = |code, name: &str| Self { code, name: name.to_owned(), ..Self::default() };
         let sized = |code, name, size: u32| Self { parameters: format!("({size})"), ..plain(code, name) };
         let clock = |code, name, digits: u8| Self {
             form: Form::Fraction(digits),
@@ -42,7 +79,7 @@ impl MysqlType {
             Type::Int16 => plain(5, "smallint"),
             Type::Int32 => plain(4, "int"),
             Type::Int64 => plain(-5, "bigint"),
-            Type::UInt64 => plain(-5, "bigint unsigned"),
+            Type::UInt64 => Self { wider: Some((i64::MAX as u64, DECIMAL)), ..plain(-5, "bigint unsigned") },
             Type::Float32 => plain(7, "float"),
             Type::Float64 => plain(8, "double"),
             Type::Decimal { precision: Some(precision), scale } => {
@@ -62,8 +99,21 @@ impl MysqlType {
         }
     }
 
+    pub fn has_one_code(&self) -> bool {
+        self.wider.is_none()
+    }
+
+    pub fn code(&self, value: Value<'_>) -> i16 {
+        let number = match value {
+            Value::UInt(number) => number,
+            Value::Int(number) => number.try_into().unwrap_or(0),
+            _ => 0,
+        };
+        self.wider.filter(|(most, _)| number > *most).map_or(self.code, |(_, wider)| wider)
+    }
+
     pub fn write_name<'o>(&self, out: &'o mut Vec<u8>, with_parameters: bool) -> &'o mut Vec<u8> {
-        out.raw("\"").raw(self.name).raw(if with_parameters { &self.parameters } else { "" }).raw("\"")
+        if with_parameters { out.string(&format!("{}{}", self.name, self.parameters)) } else { out.string(&self.name) }
     }
 
     /// Writes a string, or null.
@@ -74,6 +124,10 @@ impl MysqlType {
             (Value::Text(text) | Value::Decimal(text) | Value::Json(text), Form::Plain) => out.string(text),
             _ => self.write_rare(out, value),
         }
+    }
+
+    fn place(&self, label: &str) -> Option<usize> {
+        self.labels.iter().position(|it| it == label)
     }
 
     fn write_rare<'o>(&self, out: &'o mut Vec<u8>, value: Value<'_>) -> &'o mut Vec<u8> {
@@ -87,6 +141,13 @@ impl MysqlType {
                 Ok(number) => self.write_rare(out, Value::UInt(number)),
                 Err(_) => out.string(bits),
             },
+            (Value::Text(label), Form::Index) => {
+                self.write_rare(out, Value::UInt(self.place(label).map_or(0, |place| place as u64 + 1)))
+            }
+            (Value::Text(labels), Form::Mask) => {
+                let bits = labels.split(',').filter_map(|label| 1_u64.checked_shl(self.place(label)? as u32));
+                self.write_rare(out, Value::UInt(bits.fold(0, |mask, bit| mask | bit)))
+            }
             (Value::Json(text), _) => out.string(text),
             (Value::Bytes(bytes), _) => write_latin1(out, bytes),
             (Value::Time(time), _) => out.raw("\"").time(time, digits).raw("\""),

@@ -6,11 +6,11 @@ mod tests;
 
 use std::time::Duration;
 
-use column::{DECIMAL, MysqlType};
+use column::MysqlType;
 
 use super::scalar::{Put, fragment};
-use super::{Extent, Format, LayoutCache, commit_ts, was_sent};
-use crate::change::{Change, Column, Op, Row, Table, Type, Value, Watermark};
+use super::{Extent, Format, LayoutCache, Origin, commit_ts};
+use crate::change::{Change, Column, Op, Row, Table, Value, Watermark};
 
 /// Stands for a value that the source did not send. Consumers read a missing column as NULL.
 const UNCHANGED: &str = "__tidemill_unchanged_value";
@@ -19,6 +19,7 @@ const NO_ROWS: &str = r#","sqlType":null,"mysqlType":null,"data":null,"old":null
 
 pub(super) struct Canal {
     format: Format,
+    type_of: fn(&Column) -> MysqlType,
     layouts: LayoutCache<Layout>,
     /// When the batch was encoded, up to the statement.
     clock: Box<[u8]>,
@@ -37,8 +38,9 @@ struct Layout {
 }
 
 impl Canal {
-    pub fn new(format: Format) -> Self {
-        Self { format, layouts: LayoutCache::default(), clock: Box::default() }
+    pub fn new(format: Format, origin: Origin<'_>) -> Self {
+        let type_of = if origin.scheme == "mysql" { MysqlType::native } else { MysqlType::of };
+        Self { format, type_of, layouts: LayoutCache::default(), clock: Box::default() }
     }
 
     pub fn set_clock(&mut self, since_1970: Duration) {
@@ -47,7 +49,7 @@ impl Canal {
 
     #[inline]
     pub fn value(&mut self, change: Change<'_>, extent: Extent<'_>, out: &mut Vec<u8>) -> bool {
-        let layout = self.layouts.get(change.layout(), |table| Layout::new(table, self.format));
+        let layout = self.layouts.get(change.layout(), |table| Layout::new(table, self.format, self.type_of));
         let kind = match change.op() {
             Op::Insert | Op::Read => r#"INSERT","es":"#,
             Op::Update => r#"UPDATE","es":"#,
@@ -87,8 +89,8 @@ fn write_truncate(table: &Table, out: &mut Vec<u8>) {
 }
 
 impl Layout {
-    fn new(table: &Table, format: Format) -> Self {
-        let column = |column: &Column| (fragment(|out| out.string(&column.name).raw(":")), MysqlType::of(column));
+    fn new(table: &Table, format: Format, type_of: fn(&Column) -> MysqlType) -> Self {
+        let column = |column: &Column| (fragment(|out| out.string(&column.name).raw(":")), type_of(column));
         let mut layout = Self {
             names: fragment(|out| {
                 out.raw(r#"{"id":0,"database":"#).string(&table.name.schema);
@@ -110,7 +112,7 @@ impl Layout {
             types: None,
             content_compatible: format.content_compatible,
         };
-        if table.columns.iter().all(|column| column.ty != Type::UInt64) {
+        if layout.columns.iter().all(|(_, ty)| ty.has_one_code()) {
             let all = (0..table.columns.len()).map(|index| (index, Value::Null));
             layout.types = Some(fragment(|out| layout.write_types(all, out)));
         }
@@ -125,8 +127,7 @@ impl Layout {
         let columns = values.filter_map(|(index, value)| Some((self.columns.get(index)?, value)));
         out.raw(r#","sqlType":{"#);
         for ((name, ty), value) in columns.clone() {
-            let is_huge = matches!(value, Value::UInt(number) if i64::try_from(number).is_err());
-            out.raw(name).int(if is_huge { DECIMAL } else { ty.code }).push(b',');
+            out.raw(name).int(ty.code(value)).push(b',');
         }
         out.close(b'}').raw(r#","mysqlType":{"#);
         for ((name, ty), _) in columns {
@@ -154,7 +155,7 @@ impl Layout {
         out.raw(r#","data":[{"#);
         for (index, _, value) in data.indexed() {
             let Some((name, ty)) = self.columns.get(index) else { continue };
-            if was_sent(value) {
+            if value.was_sent() {
                 ty.write(out.raw(name), value).push(b',');
             } else if change.op() != Op::Delete {
                 has_unchanged = true;
@@ -163,7 +164,7 @@ impl Layout {
         }
         out.close(b'}').push(b']');
         if has_unchanged {
-            let unchanged = data.iter().filter(|(_, value)| !was_sent(*value));
+            let unchanged = data.iter().filter(|(_, value)| !value.was_sent());
             out.raw(r#","_tidemill":{"unchanged":["#);
             unchanged.fold(out, |out, (column, _)| out.string(&column.name).raw(",")).close(b']').push(b'}');
         }
@@ -174,7 +175,7 @@ impl Layout {
         out.raw("[{");
         for (index, _, value) in old.indexed() {
             let is_wanted = changed.as_mut().is_none_or(|changed| changed.next_if_eq(&index).is_some());
-            if let Some((name, ty)) = self.columns.get(index).filter(|_| is_wanted && was_sent(value)) {
+            if let Some((name, ty)) = self.columns.get(index).filter(|_| is_wanted && value.was_sent()) {
                 ty.write(out.raw(name), value).push(b',');
             }
         }

@@ -1,4 +1,4 @@
-//! PostgreSQL's geometric types as Debezium writes them: by their numbers, or in well-known binary.
+//! Geometric types as Debezium writes them: by their numbers, or in well-known binary.
 
 use super::logical::write_float;
 use crate::codec::scalar::Put;
@@ -60,6 +60,26 @@ impl Figure {
         };
         Some(())
     }
+}
+
+/// MySQL's geometry: the id of its reference system, and then well-known binary. Writes nothing if it is not that.
+pub(super) fn write_spatial(out: &mut Vec<u8>, stored: &[u8], is_point: bool) -> Option<()> {
+    let (srid, wkb) = stored.split_first_chunk()?;
+    if is_point {
+        let ([x, y], []) = wkb.get(5..)?.as_chunks() else { return None };
+        let [x, y] = [x, y].map(|bytes| Some(f64::from_le_bytes(*bytes)).filter(|number| number.is_finite()));
+        let (x, y) = x.zip(y)?;
+        write_float(write_float(out.raw(r#"{"x":"#), x).raw(r#","y":"#), y).raw(",");
+    } else {
+        out.raw("{");
+    }
+    out.raw(r#""wkb":"#).base64(wkb).raw(r#","srid":"#);
+    match i32::from_le_bytes(*srid) {
+        0 => out.raw("null"),
+        srid => out.int(srid),
+    };
+    out.raw(if is_point { "}" } else { r#","extensions":null}"# });
+    Some(())
 }
 
 fn write_point(out: &mut Vec<u8>, x: f64, y: f64) -> &mut Vec<u8> {

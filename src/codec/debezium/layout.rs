@@ -10,7 +10,7 @@ use super::source::Source;
 use crate::change::{Column, Row, Table, Value};
 use crate::codec::json::write_value;
 use crate::codec::scalar::{Put, fragment};
-use crate::codec::{Extent, Format, was_sent};
+use crate::codec::{Extent, Format};
 
 /// The field that Debezium's topic routing adds to a key.
 const QUALIFIER: &str = "__dbz__physicalTableIdentifier";
@@ -22,7 +22,7 @@ pub(super) struct Layout {
     /// In the key's own order.
     key: Vec<Field>,
     /// The table's part of the source block.
-    pub names: Box<[u8]>,
+    pub names: [Box<[u8]>; 2],
     additions: Additions,
     /// With schemas on, how messages without misfits start.
     heads: Option<Heads>,
@@ -53,11 +53,11 @@ pub(super) enum Image {
 pub(super) type Misfits = Vec<usize>;
 
 impl Layout {
-    pub fn new(table: &Table, prefix: &str, format: Format) -> Self {
+    pub fn new(table: &Table, prefix: &str, format: Format, is_mysql: bool) -> Self {
         let field = |(index, column): (usize, &Column), in_key| Field {
             index,
             label: fragment(|out| out.string(&column.name).raw(":")),
-            logical: Logical::of(column, in_key),
+            logical: if is_mysql { Logical::of_mysql(column, in_key) } else { Logical::of(column, in_key) },
         };
         let fields: Vec<_> = table.columns.iter().enumerate().map(|column| field(column, false)).collect();
         let exact = fields.iter().any(|field| field.logical.is_lossy());
@@ -66,7 +66,7 @@ impl Layout {
             fields,
             key: table.key_in_order().map(|column| field(column, true)).collect(),
             names: Source::names(&table.name),
-            additions: Additions { commit_ts: format.extension, exact, stub_marks: false },
+            additions: Additions { commit_ts: format.extension, exact, stub_marks: false, is_mysql },
             heads: None,
         };
         layout.heads = format.schemas.then(|| Heads {
@@ -137,7 +137,8 @@ impl Layout {
     #[inline]
     fn field(&self, field: &Field, value: Value<'_>, is_required: bool, misfits: &mut Misfits, out: &mut Vec<u8>) {
         let start = out.raw(&field.label).len();
-        let fits = if was_sent(value) { field.logical.write(out, value) } else { field.logical.write_unavailable(out) };
+        let fits =
+            if value.was_sent() { field.logical.write(out, value) } else { field.logical.write_unavailable(out) };
         let is_null = matches!(value, Value::Null);
         if self.heads.is_some() && (!fits || is_required && is_null) {
             misfits.push(field.index);
@@ -160,7 +161,7 @@ impl Layout {
             out.string(name).raw(":{");
             for (index, _, value) in row.indexed() {
                 let Some(field) = self.fields.get(index) else { continue };
-                if field.logical.is_lossy() && was_sent(value) && !matches!(value, Value::Null) {
+                if field.logical.is_lossy() && value.was_sent() && !matches!(value, Value::Null) {
                     let start = out.raw(&field.label).len();
                     write_value(out, value).make_string(start).push(b',');
                 }

@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::io::Write;
 
-use super::geometry::Figure;
+use super::geometry::{Figure, write_spatial};
 use super::{decimal, hstore};
 use crate::change::{Array, Column, Interval, Iso, Record, Time, Timestamp, Type, Value};
 use crate::codec::json::write_value;
@@ -18,9 +18,11 @@ const MONTH_MICROS: i64 = Time::DAY / 16 * 487;
 /// A column's type as Kafka Connect knows it.
 pub(super) enum Logical {
     Bool,
+    Int8,
     Int16,
     Int32,
     Int64,
+    Year,
     Float32,
     Float64,
     Decimal {
@@ -36,12 +38,15 @@ pub(super) enum Logical {
     Uuid,
     /// With its labels between commas.
     Enum(String),
+    EnumSet(String),
     Hstore,
     Bytes,
     Bit,
     Bits {
         length: u32,
         is_varying: bool,
+        /// It keeps the zero bytes at its high end.
+        is_padded: bool,
     },
     Date,
     Time(Unit),
@@ -52,6 +57,10 @@ pub(super) enum Logical {
     },
     Duration,
     Figure(Figure),
+    /// MySQL's geometry, which is a point or may be any.
+    Spatial {
+        is_point: bool,
+    },
     /// Of one dimension.
     Array(Box<Logical>),
     Record(Vec<(String, Logical)>),
@@ -67,6 +76,26 @@ pub(super) enum Unit {
 impl Logical {
     pub fn of(column: &Column, in_key: bool) -> Self {
         Self::of_type(&column.ty, column, in_key)
+    }
+
+    /// As Debezium's connector for MySQL has it.
+    pub fn of_mysql(column: &Column, in_key: bool) -> Self {
+        let labels = || Vec::from_iter(column.declared.labels.iter().map(|label| label.replace(',', "\\,"))).join(",");
+        match &*column.source_type {
+            "tinyint" => Self::Int8,
+            "year" => Self::Year,
+            "time" => Self::Time(Unit::Micros),
+            "enum" => Self::Enum(labels()),
+            "set" => Self::EnumSet(labels()),
+            "point" => Self::Spatial { is_point: true },
+            name if ["geometry", "multi", "line", "polygon"].iter().any(|it| name.starts_with(it)) => {
+                Self::Spatial { is_point: false }
+            }
+            _ => match Self::of(column, in_key) {
+                Self::Bits { length, .. } => Self::Bits { length, is_varying: false, is_padded: true },
+                other => other,
+            },
+        }
     }
 
     fn of_type(ty: &Type, column: &Column, in_key: bool) -> Self {
@@ -91,7 +120,7 @@ impl Logical {
             Type::Enum => Self::Enum(column.declared.labels.join(",")),
             Type::Bits { length } => match length.or(size).unwrap_or(i32::MAX.cast_unsigned()) {
                 1 => Self::Bit,
-                most => Self::Bits { length: most, is_varying: length.is_none() },
+                most => Self::Bits { length: most, is_varying: length.is_none(), is_padded: false },
             },
             Type::Date => Self::Date,
             Type::Time { precision } => Self::Time(unit(precision)),
@@ -131,10 +160,14 @@ impl Logical {
     pub fn write(&self, out: &mut Vec<u8>, value: Value<'_>) -> bool {
         match (value, self) {
             (Value::Int(number), Self::Int64) => out.int(number),
-            (Value::Int(number), Self::Int32) => return write_as::<i32>(out, number.into()),
-            (Value::Text(text) | Value::Json(text), Self::Text(_) | Self::Uuid | Self::Enum(_)) => out.string(text),
+            (Value::Int(number), Self::Int32 | Self::Year) => return write_as::<i32>(out, number.into()),
+            (Value::Text(text) | Value::Json(text), Self::Text(_) | Self::Uuid | Self::Enum(_) | Self::EnumSet(_)) => {
+                out.string(text)
+            }
             (Value::Decimal(text), Self::Decimal { scale, .. }) => return decimal::write(out, text, Some(*scale)),
-            (Value::Timestamp(at), Self::Timestamp(unit)) => return write_as::<i64>(out, unit.count(at.unix_micros())),
+            (Value::Timestamp(at), Self::Timestamp(unit)) if at.date.exists() => {
+                return write_as::<i64>(out, unit.count(at.unix_micros()));
+            }
             (Value::Null, _) => out.raw("null"),
             _ => return self.write_rare(out, value),
         };
@@ -146,6 +179,7 @@ impl Logical {
             (Value::Bool(_), Self::Bool)
             | (Value::Bytes(_), Self::Bytes)
             | (Value::Infinity | Value::NegInfinity, Self::ZonedTimestamp { .. }) => write_value(out, value),
+            (Value::Int(number), Self::Int8) => return write_as::<i8>(out, number.into()),
             (Value::Int(number), Self::Int16) => return write_as::<i16>(out, number.into()),
             (Value::UInt(number), Self::Int64) => return write_as::<i64>(out, number.into()),
             (Value::Float32(number), Self::Float32) if number.is_finite() => write_float(out, number),
@@ -154,7 +188,7 @@ impl Logical {
                 let is_trimmed = *in_key && text.contains('.');
                 return decimal::write(out, if is_trimmed { text.trim_end_matches('0') } else { text }, None);
             }
-            (Value::Date(date), Self::Date) => return write_as::<i32>(out, date.unix_days().into()),
+            (Value::Date(date), Self::Date) if date.exists() => return write_as::<i32>(out, date.unix_days().into()),
             (Value::Time(time), Self::Time(unit)) => return write_as::<i64>(out, unit.count(time.micros.into())),
             (Value::TimeTz(time, east), Self::ZonedTime) => write_utc_time(out, time, east),
             (Value::TimestampTz(at), Self::ZonedTimestamp { digits }) => write_instant(out, at, *digits),
@@ -162,7 +196,9 @@ impl Logical {
             (Value::Infinity, Self::Timestamp(unit)) => out.int(unit.infinities().1),
             (Value::NegInfinity, Self::Timestamp(unit)) => out.int(unit.infinities().0),
             (Value::Text(bit @ ("0" | "1")), Self::Bit) => write_value(out, Value::Bool(bit == "1")),
-            (Value::Text(bits), Self::Bits { .. }) => write_bits(out, bits),
+            (Value::Text(bits), Self::Bits { is_padded: true, .. }) => write_bits(out, bits),
+            (Value::Text(bits), Self::Bits { .. }) => write_bits(out, bits.trim_start_matches('0')),
+            (Value::Bytes(bytes), Self::Spatial { is_point }) if write_spatial(out, bytes, *is_point).is_some() => out,
             (Value::Text(text), Self::Hstore) => return or_string(out, text, hstore::write),
             (Value::Text(text), Self::Figure(figure)) => {
                 return or_string(out, text, |out, text| figure.write(out, text));
@@ -292,11 +328,11 @@ fn write_instant(out: &mut Vec<u8>, Timestamp { date, time }: Timestamp, digits:
     out.raw("T").time(time, digits).raw("Z\"")
 }
 
-/// The bits as a little-endian number, in as few bytes as hold it.
+/// The bits as a little-endian number.
 fn write_bits<'o>(out: &'o mut Vec<u8>, bits: &str) -> &'o mut Vec<u8> {
     out.push(b'"');
     // Three bytes at a time, which base64 writes without padding.
-    for group in bits.trim_start_matches('0').as_bytes().rchunks(24) {
+    for group in bits.as_bytes().rchunks(24) {
         let number = group.iter().fold(0, |number: u32, &bit| number << 1 | u32::from(bit == b'1'));
         out.base64_digits(&number.to_le_bytes()[..group.len().div_ceil(8)]);
     }

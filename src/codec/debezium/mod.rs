@@ -1,4 +1,4 @@
-//! The `debezium` protocol: the keys and envelopes of Debezium's PostgreSQL connector.
+//! The `debezium` protocol: the keys and envelopes of Debezium's connectors for PostgreSQL and MySQL.
 
 mod decimal;
 mod default;
@@ -53,7 +53,9 @@ impl Debezium {
             Op::Truncate | Op::Reset => (b't', None),
             Op::Ddl | Op::ReadDone => return false,
         };
-        let layout = &*self.layouts.get(change.layout(), |table| Layout::new(table, &self.prefix, self.format));
+        let layout = &*self
+            .layouts
+            .get(change.layout(), |table| Layout::new(table, &self.prefix, self.format, self.source.is_mysql));
         layout.message(change.table(), extent, out, |out| {
             let old = layout.row(before, Image::Old, extent, out.raw(r#"{"before":"#));
             let new = layout.row(change.after(), Image::New, extent, out.raw(r#","after":"#));
@@ -72,7 +74,14 @@ impl Debezium {
     pub fn watermark(&mut self, watermark: &Watermark, out: &mut Vec<u8>) {
         if self.format.schemas {
             let (rows, stem) = ([[], []].map(Schema::structure), format!("{}.watermark", self.prefix));
-            out.raw(Schema::envelope(&stem, rows, Additions { commit_ts: true, ..Additions::default() }).head());
+            out.raw(
+                Schema::envelope(
+                    &stem,
+                    rows,
+                    Additions { commit_ts: true, is_mysql: self.source.is_mysql, ..Additions::default() },
+                )
+                .head(),
+            );
         }
         self.source.write_watermark(watermark, out.raw(r#"{"before":null,"after":null"#));
         out.raw("m").raw(&self.clock).raw(if self.format.schemas { "}}" } else { "}" });
@@ -81,7 +90,9 @@ impl Debezium {
     pub fn key(&mut self, change: Change<'_>, qualified: bool, out: &mut Vec<u8>) -> bool {
         let Some(key) = change.key() else { return false };
         let start = out.len();
-        let layout = self.layouts.get(change.layout(), |table| Layout::new(table, &self.prefix, self.format));
+        let layout = self
+            .layouts
+            .get(change.layout(), |table| Layout::new(table, &self.prefix, self.format, self.source.is_mysql));
         layout.key(key, qualified, out);
         escape_astral(out, start);
         true

@@ -19,12 +19,13 @@ pub(super) struct Schema {
     default: Option<Vec<u8>>,
 }
 
-/// The fields of Tidemill's own that an envelope has.
+/// What an envelope has: the fields of Tidemill's own, and whose `source` block.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Additions {
     pub commit_ts: bool,
     pub exact: bool,
     pub stub_marks: bool,
+    pub is_mysql: bool,
 }
 
 impl Schema {
@@ -85,9 +86,11 @@ impl Schema {
         let plain = Self::plain;
         match logical {
             Logical::Bool | Logical::Bit => plain("boolean"),
+            Logical::Int8 => plain("int8"),
             Logical::Int16 => plain("int16"),
             Logical::Int32 => plain("int32"),
             Logical::Int64 => plain("int64"),
+            Logical::Year => plain("int32").logical("time.Year"),
             Logical::Float32 => plain("float"),
             Logical::Float64 => plain("double"),
             Logical::Decimal { scale, precision } => {
@@ -102,6 +105,7 @@ impl Schema {
             Logical::Text(Some(name)) => plain("string").logical(name),
             Logical::Uuid => plain("string").logical("data.Uuid"),
             Logical::Enum(labels) => plain("string").logical("data.Enum").parameter("allowed", Some(labels)),
+            Logical::EnumSet(labels) => plain("string").logical("data.EnumSet").parameter("allowed", Some(labels)),
             Logical::Hstore => plain("string").logical("data.Json"),
             Logical::Bytes => plain("bytes"),
             Logical::Bits { length, .. } => plain("bytes").logical("data.Bits").parameter("length", Some(length)),
@@ -114,6 +118,8 @@ impl Schema {
             Logical::ZonedTimestamp { .. } => plain("string").logical("time.ZonedTimestamp"),
             Logical::Duration => plain("int64").logical("time.MicroDuration"),
             Logical::Figure(figure) => Self::of_figure(*figure),
+            Logical::Spatial { is_point: true } => Self::of_figure(Figure::Point),
+            Logical::Spatial { is_point: false } => Self::of_figure(Figure::Polygon),
             Logical::Array(element) => plain("array").part("items", &Self::of(element)),
             Logical::Record(fields) => Self::structure(fields.iter().map(|(name, field)| (&**name, Self::of(field)))),
         }
@@ -175,6 +181,18 @@ impl Schema {
             ("sequence", plain("string")),
             ("ts_us", plain("int64")),
             ("ts_ns", plain("int64")),
+        ];
+        let mysql = [
+            ("table", plain("string")),
+            ("server_id", required("int64")),
+            ("gtid", plain("string")),
+            ("file", required("string")),
+            ("pos", required("int64")),
+            ("row", required("int32")),
+            ("thread", plain("int64")),
+            ("query", plain("string")),
+        ];
+        let postgres = [
             ("schema", required("string")),
             ("table", required("string")),
             ("txId", plain("int64")),
@@ -184,7 +202,11 @@ impl Schema {
             ("origin_lsn", plain("int64")),
         ];
         let commit_ts = additions.commit_ts.then(|| ("commit_ts", required("int64")));
-        Self::structure(fields.into_iter().chain(commit_ts)).required().logical("connector.postgresql.Source")
+        let (own, name) = match additions.is_mysql {
+            true => (mysql.to_vec(), "connector.mysql.Source"),
+            false => (postgres.to_vec(), "connector.postgresql.Source"),
+        };
+        Self::structure(fields.into_iter().chain(own).chain(commit_ts)).required().logical(name)
     }
 
     /// The start of a message, up to its payload.

@@ -48,7 +48,11 @@ pub(super) struct Splits(BTreeMap<(Arc<str>, TableId), History>);
 impl Splits {
     /// The most parts that the Scheduler may cut a span into; below 2, it may not.
     pub fn most_parts(&self, plan: &Plan, flow: &Flow, now: Time) -> usize {
-        let Some(table) = table(&flow.span).filter(|_| plan.may_split && flow.keyed) else { return 0 };
+        let Some(table) =
+            table(&flow.span).filter(|_| plan.may_split && flow.keyed && !plan.is_indivisible(&flow.span))
+        else {
+            return 0;
+        };
         let is_barred = self.0.get(&(plan.run.changefeed.clone(), table)).is_some_and(|history| {
             let is_hosts = matches!(history.cut, Some(Cut::ByHost)) && hashes(&flow.span) < ALL_HASHES;
             is_hosts || history.ban.is_some_and(|(since, length)| now < since + length)

@@ -36,6 +36,7 @@ fn plan(name: &str, may_split: bool, scheduling: Scheduling) -> Arc<Plan> {
         memory_quota: 0,
         target: None,
         may_split,
+        indivisible: Default::default(),
         scheduling,
         retry_limit: Duration::MAX,
     })

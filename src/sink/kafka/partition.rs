@@ -24,25 +24,18 @@ pub(super) enum Partitioner {
 
 impl Partitioner {
     pub fn new(rule: Option<&PartitionRule>, protocol: Protocol, table: &Table) -> Result<Self> {
-        let index = |name: &String| {
-            let names = || table.columns.iter().map(|column| &column.name);
-            let found =
-                names().position(|it| it == name).or_else(|| names().position(|it| it.eq_ignore_ascii_case(name)));
-            found.ok_or_else(|| faults::no_partition_column(table, name))
-        };
+        let index = |name: &String| table.find(name).ok_or_else(|| faults::no_partition_column(table, name));
+        let name = table.source_name();
         let columns = match rule {
             None if protocol != Protocol::CanalJson => {
-                return Ok(Self::Key { keyless: java_hash(table.to_string().as_bytes()) });
+                return Ok(Self::Key { keyless: java_hash(name.to_string().as_bytes()) });
             }
             Some(PartitionRule::Ts) => return Ok(Self::Ts),
             None | Some(PartitionRule::Table) => Vec::new(),
             Some(PartitionRule::IndexValue) => (0..table.columns.len()).filter(|&at| table.columns[at].key).collect(),
             Some(PartitionRule::Columns(names)) => names.iter().map(index).collect::<Result<_>>()?,
         };
-        Ok(Self::Columns {
-            table: crc32fast::hash([&*table.name.schema, &table.name.table].concat().as_bytes()),
-            columns,
-        })
+        Ok(Self::Columns { table: crc32fast::hash([&*name.schema, &name.table].concat().as_bytes()), columns })
     }
 
     /// `key` is the key of the event's message, and `scratch` any buffer.
@@ -62,7 +55,7 @@ impl Partitioner {
 /// The new row counts, and the old one for a delete or for a value that has not changed. NULL adds nothing.
 fn column_hash(event: Change<'_>, index: usize, scratch: &mut Vec<u8>) -> Result<u32> {
     let mut values = [event.after(), event.before()].into_iter().flatten().filter_map(|row| row.iter().nth(index));
-    match values.find(|(_, value)| !matches!(value, Value::Unchanged | Value::Absent)) {
+    match values.find(|(_, value)| value.was_sent()) {
         None => Err(faults::unsent_partition_column(event, index)),
         Some((_, Value::Null)) => Ok(0),
         Some((column, value)) => {

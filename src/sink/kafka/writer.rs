@@ -99,12 +99,12 @@ impl Writer {
             return Ok(route.clone());
         }
         let (settings, table) = (&self.cluster.settings, change.table());
-        let (pattern, rule) = settings.router.route(&table.name);
-        let name = pattern.topic(&table.name);
+        let (pattern, rule) = settings.router.route(table.source_name());
+        let name = pattern.topic(table.source_name());
         let route = Route {
             topic: self.topics.get(&self.producer, &name)?,
             name,
-            qualified: !pattern.identifies(&table.name),
+            qualified: !pattern.identifies(table.source_name()),
             partitioner: Partitioner::new(rule, settings.format.protocol, table)?,
         };
         Ok(self.routes.get(change.layout(), |_| None).insert(Rc::new(route)).clone())

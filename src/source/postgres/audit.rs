@@ -8,12 +8,13 @@ use std::collections::{BTreeMap, HashSet};
 use serde::{Deserialize, Serialize};
 
 use super::catalog::{Node, Publication, Survey, Tree, oid};
-use super::fault::{Outcome, RELOAD_TABLE, needs_copy};
 use super::partition::{brought_rows, departed};
 use super::publication;
 use super::server::Server;
-use super::wire::Connection;
 use crate::change::TableName;
+use crate::client::postgres::fault::Outcome;
+use crate::client::postgres::wire::Connection;
+use crate::error::RELOAD_TABLE;
 use crate::error::{Error, ErrorKind};
 use crate::source::{Capture, Finding};
 
@@ -67,7 +68,7 @@ impl Stamp {
     /// What broke between this stamp and `now`.
     fn break_before(&self, now: &Self, publication: &str) -> Option<Error> {
         let name = &now.table.name;
-        let missed = |what: &str| Some(needs_copy(format!("{what}, so changes to {name} may be missing")));
+        let missed = |what: &str| Some(Error::needs_copy(format!("{what}, so changes to {name} may be missing")));
         if self.publication != now.publication {
             return missed(&format!("publication {publication} was dropped and created again"));
         }
@@ -143,11 +144,11 @@ type Verdict = Result<Option<Stamp>, Error>;
 
 async fn judge(sql: &mut Connection, survey: &Survey, tree: &Tree, old: Option<Stamp>) -> Outcome<Verdict> {
     let (name, publication_name) = (tree.root.name(), &survey.publication_name);
-    let broken = |cause: String| Ok(Err(needs_copy(cause)));
+    let broken = |cause: String| Ok(Err(Error::needs_copy(cause)));
     let Some(old) = old else { return broken(format!("the stored record of how {name} was captured is damaged")) };
     let Some(publication) = &survey.publication else {
         let cause = format!("publication {publication_name} was dropped, so changes to {name} may be missing");
-        return Ok(Err(Error::new(ErrorKind::NeedsCopy, cause, super::fault::START_OVER)));
+        return Ok(Err(Error::new(ErrorKind::NeedsCopy, cause, crate::client::START_OVER)));
     };
     if !publication.all_operations || !survey.covers_all(tree) {
         return broken(format!("publication {publication_name} no longer carries every change to {name}"));

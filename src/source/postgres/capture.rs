@@ -7,13 +7,13 @@ use tokio::time::{Instant, sleep};
 
 use super::audit::Stamp;
 use super::catalog::Survey;
-use super::connect::Purpose;
-use super::fault::{Fault, Outcome, needs_copy, state};
 use super::server::{Server, head};
 use super::slot::Slot;
-use super::wire::Connection;
 use super::{leftover, publication};
 use crate::change::TableId;
+use crate::client::postgres::connect::Purpose;
+use crate::client::postgres::fault::{Fault, Outcome, state};
+use crate::client::postgres::wire::Connection;
 use crate::error::{Error, ErrorKind, Result};
 use crate::source::Capture;
 
@@ -62,8 +62,9 @@ pub async fn capture(server: &Server, slot: &Slot, tables: &[TableId]) -> Outcom
 
     let capture = |&table: &TableId| {
         let tree = survey.require(table)?;
-        let publication = (survey.publication.as_ref().filter(|_| survey.covers_all(tree)))
-            .ok_or_else(|| needs_copy(format!("{} left the publication while it was being added", tree.root.name())))?;
+        let publication = (survey.publication.as_ref().filter(|_| survey.covers_all(tree))).ok_or_else(|| {
+            Error::needs_copy(format!("{} left the publication while it was being added", tree.root.name()))
+        })?;
         let stamp = Stamp::of(publication, tree);
         stamp.teach(server, tree.root.id);
         server.lineage.lock().forget_departed(tree);

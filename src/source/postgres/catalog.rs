@@ -7,11 +7,11 @@ use std::collections::BTreeMap;
 use postgres_protocol::escape::escape_identifier;
 use serde::Deserialize;
 
-use super::fault::Outcome;
 use super::layout::IN_INDEX;
 use super::server::Server;
-use super::wire::{Connection, array};
 use crate::change::{TableId, TableName};
+use crate::client::postgres::fault::Outcome;
+use crate::client::postgres::wire::{Connection, array};
 use crate::error::{Error, ErrorKind, Result};
 
 pub const OPERATIONS: &str = "insert, update, delete, truncate";

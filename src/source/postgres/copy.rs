@@ -8,13 +8,13 @@ use postgres_protocol::escape::escape_identifier;
 use serde::{Deserialize, Serialize};
 
 use super::catalog::{Node, Survey, Tree};
-use super::fault::{Outcome, Step};
 use super::layout::{IN_INDEX, Layout, Resolver};
 use super::pgoutput::{Attribute, Relation};
 use super::server::{Server, head};
 use super::value::Parser;
-use super::wire::{Connection, Values, array};
 use crate::change::{BlockBuilder, Op, RowBuf, Transaction, Value, Watermark};
+use crate::client::postgres::fault::{Outcome, Step};
+use crate::client::postgres::wire::{Connection, Values, array};
 use crate::error::{Error, ErrorKind, Result};
 use crate::source::{Chunk, ChunkRequest};
 
@@ -58,10 +58,7 @@ pub async fn copy_chunk(server: &Server, request: ChunkRequest) -> Outcome<Chunk
     }
 
     let mut found = None;
-    if let Some(leaf) = tree.leaves().next() {
-        let (filter, listed) = published(sql, &survey, tree).await?;
-        let relation = describe(sql, &survey, leaf, listed.as_deref()).await?;
-        let layout = Resolver::default().resolve(server, sql, &relation, None).await?;
+    if let Some((layout, filter)) = layout(server, sql, &survey, tree).await? {
         let mut scan = Scan::new(sql, tree, layout, &request).await?;
         scan.run(sql, &from, &filter).await?;
         found = Some(scan);
@@ -79,6 +76,19 @@ pub async fn copy_chunk(server: &Server, request: ChunkRequest) -> Outcome<Chunk
         chunk.blocks.extend(std::iter::from_fn(|| builder.flush()));
     }
     Ok(chunk)
+}
+
+/// The layout that the stream would show, and the condition that its rows meet. A table without partitions has none.
+pub async fn layout(
+    server: &Server,
+    sql: &mut Connection,
+    survey: &Survey,
+    tree: &Tree,
+) -> Outcome<Option<(Layout, String)>> {
+    let Some(leaf) = tree.leaves().next() else { return Ok(None) };
+    let (filter, listed) = published(sql, survey, tree).await?;
+    let relation = describe(sql, survey, leaf, listed.as_deref()).await?;
+    Ok(Some((Resolver::default().resolve(server, sql, &relation, None).await?, filter)))
 }
 
 /// The publication's row filters as one condition, and its column list if it has one.

@@ -4,12 +4,12 @@ use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::sync::Arc;
 
-use super::fault::{Outcome, garbled, needs_copy};
 use super::layout::{Layout, Resolver, RowWriter, is_at_or_after};
 use super::partition::spared_by_truncate;
 use super::pgoutput::{Message, Relation, RowKind, Tuple};
 use super::server::Server;
 use crate::change::{BlockBuilder, Op, Position, RowBuf, Table, TableId, Transaction, Watermark};
+use crate::client::postgres::fault::{Outcome, garbled};
 use crate::error::{Error, Result};
 use crate::source::Event;
 
@@ -182,7 +182,7 @@ impl Decoder {
                         "some partitions of {table} were truncated and {spared} was not, and the log does not say which \
                          rows went"
                     );
-                    self.broken.push_back(broken(table.id, position, needs_copy(cause)));
+                    self.broken.push_back(broken(table.id, position, Error::needs_copy(cause)));
                     continue;
                 }
             }
@@ -194,5 +194,5 @@ impl Decoder {
 }
 
 fn broken(table: TableId, position: Position, error: Error) -> Event {
-    Event::Broken { table, position, error }
+    Event::Broken { tables: table..=table, position, error }
 }

@@ -12,11 +12,11 @@ use std::time::Duration;
 use tokio::sync::{Notify, oneshot, watch};
 use tokio::time::{sleep, timeout};
 
-use super::fault::{Step, state};
 use super::pgoutput::status_update;
 use super::server::Server;
-use super::wire::Outbox;
 use crate::change::Position;
+use crate::client::postgres::fault::{Step, state};
+use crate::client::postgres::wire::Outbox;
 use crate::error::Result;
 
 /// Within any sensible `wal_sender_timeout`. The replies also keep an idle watermark's time fresh.

@@ -4,10 +4,11 @@ use std::sync::Arc;
 
 use serde::Deserialize;
 
-use super::fault::{Outcome, Step, gap};
 use super::server::TIMELINE;
-use super::wire::Connection;
 use crate::change::{Position, Watermark};
+use crate::client::gap;
+use crate::client::postgres::fault::{Outcome, Step};
+use crate::client::postgres::wire::Connection;
 use crate::error::Error;
 
 /// A slot's row in the catalog.

@@ -11,14 +11,14 @@ use std::time::Duration;
 use serde::Deserialize;
 use tokio::time::{Instant, sleep};
 
-use super::fault::{Outcome, garbled, needs_copy};
 use super::partition;
 use super::pgoutput::{Datum, Relation, Tuple};
 use super::server::{CLOCK, Server};
 use super::types::{Composites, Types};
 use super::value::{Parser, Shape};
-use super::wire::Connection;
 use crate::change::{RowBuf, Table, TableId, TableName, Value};
+use crate::client::postgres::fault::{Outcome, garbled};
+use crate::client::postgres::wire::Connection;
 use crate::error::{Error, ErrorKind, Result};
 
 const VISIBILITY_DEADLINE: Duration = Duration::from_secs(20);
@@ -146,7 +146,7 @@ impl Resolver {
         if let Some(column) = placement.generated_identity.iter().find(|name| !relation.full && !sent(name)) {
             breaks.push((
                 id,
-                needs_copy(format!("the key of {name} has the generated column {column}, which is not sent")),
+                Error::needs_copy(format!("the key of {name} has the generated column {column}, which is not sent")),
             ));
         }
         // Part of a key is no key.

@@ -5,13 +5,13 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::connect::{Purpose, connect};
-use super::fault::{Fault, Outcome, Step, state};
 use super::publication::{self, TEMPORARY};
 use super::server::{PREFIX, Server, owner_lock};
-use super::settings::Settings;
 use super::slot::drop_slot;
-use super::wire::Connection;
+use crate::client::postgres::connect::{Purpose, connect};
+use crate::client::postgres::fault::{Fault, Outcome, Step, state};
+use crate::client::postgres::settings::Settings;
+use crate::client::postgres::wire::Connection;
 use crate::config::Uri;
 use crate::error::Result;
 
@@ -66,7 +66,8 @@ pub struct Cleanup {
 
 /// Lists what Tidemill has created in the URI's database, for one owner or for all. It changes nothing.
 pub async fn leftovers(uri: &Uri, owner: Option<&str>) -> Result<Vec<Leftover>> {
-    let mut sql = connect(&Arc::new(Settings::parse(uri)?), Purpose::Sql).await.map_err(Fault::into_error)?;
+    let mut sql =
+        connect(&Arc::new(Settings::parse(uri, super::PARAMETERS)?), Purpose::Sql).await.map_err(Fault::into_error)?;
     let found = list(&mut sql, owner).await;
     sql.close().await;
     found.map_err(Fault::into_error)
@@ -76,7 +77,7 @@ pub async fn leftovers(uri: &Uri, owner: Option<&str>) -> Result<Vec<Leftover>> 
 ///
 /// A stopped changefeed whose slot is dropped cannot resume.
 pub async fn cleanup(uri: &Uri, owner: Option<&str>) -> Result<Cleanup> {
-    clean(Arc::new(Settings::parse(uri)?), owner).await.map_err(Fault::into_error)
+    clean(Arc::new(Settings::parse(uri, super::PARAMETERS)?), owner).await.map_err(Fault::into_error)
 }
 
 async fn clean(settings: Arc<Settings>, only: Option<&str>) -> Outcome<Cleanup> {

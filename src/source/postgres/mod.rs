@@ -7,27 +7,23 @@ mod audit;
 mod calendar;
 mod capture;
 mod catalog;
-mod connect;
 mod copy;
 mod decoder;
-mod fault;
 mod feedback;
 mod history;
 mod layout;
 mod leftover;
+mod pace;
 mod partition;
 mod pgoutput;
 mod publication;
 mod server;
-mod settings;
 mod slot;
 mod stream;
 #[cfg(test)]
 mod tests;
-mod tls;
 mod types;
 mod value;
-mod wire;
 
 use std::sync::Arc;
 
@@ -35,14 +31,17 @@ use async_trait::async_trait;
 pub use leftover::{Cleanup, Leftover, LeftoverKind, cleanup, leftovers};
 
 use self::catalog::{Survey, Tree};
-use self::fault::{Fault, Outcome, Step};
 use self::server::Server;
-use self::settings::Settings;
 use self::slot::Slot;
-use self::wire::Connection;
 use super::{Capture, ChangeStream, Chunk, ChunkRequest, Finding, ReadRequest, Source, SourceContext, TableInfo};
-use crate::change::{Position, TableId, Watermark};
+use crate::change::{Position, Table, TableId, Watermark};
+use crate::client::postgres::fault::{Fault, Outcome, Step};
+use crate::client::postgres::settings::Settings;
+use crate::client::postgres::wire::Connection;
 use crate::error::{Error, Result};
+
+/// What a source's URI may have besides libpq's parameters.
+const PARAMETERS: &[&str] = &["slot", "publication"];
 
 /// One PostgreSQL database as a [`Source`].
 pub struct Postgres {
@@ -56,7 +55,7 @@ pub fn source(context: &SourceContext) -> Result<Postgres> {
     if owner.len() != 12 || !owner.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f')) {
         return Err(Error::config(format!("{owner:?} is no owner id"), "give 12 hexadecimal digits in lower case"));
     }
-    let server = Arc::new(Server::new(Settings::parse(&context.uri)?, owner.clone(), context.durable));
+    let server = Arc::new(Server::new(Settings::parse(&context.uri, PARAMETERS)?, owner.clone(), context.durable));
     Ok(Postgres { slot: Slot::new(server.clone()), server })
 }
 
@@ -87,10 +86,24 @@ impl Source for Postgres {
             id: TableId(tree.root.id.into()),
             name: tree.root.name(),
             obstacle: survey.obstacle(tree),
+            follows: Vec::new(),
         };
         let mut tables: Vec<_> = survey.trees.values().map(info).collect();
         tables.sort_by(|a, b| a.name.cmp(&b.name));
         Ok(tables)
+    }
+
+    async fn instance(&self) -> Result<Option<String>> {
+        self.with_sql(async |sql| sql.instance().await.map(Some)).await
+    }
+
+    async fn layout(&self, table: TableId) -> Result<Option<Arc<Table>>> {
+        self.with_sql(async |sql| {
+            let survey = Survey::take(&self.server, sql, Some(&[table])).await?;
+            let found = copy::layout(&self.server, sql, &survey, survey.require(table)?).await?;
+            Ok(found.map(|(layout, _)| layout.table))
+        })
+        .await
     }
 
     async fn head(&self) -> Result<Watermark> {

@@ -8,11 +8,11 @@ use serde::Deserialize;
 use tokio::time::{Instant, sleep};
 
 use super::catalog::{Node, Tree, schema_members};
-use super::fault::{Outcome, needs_copy, state};
 use super::pgoutput::Relation;
 use super::server::Server;
-use super::wire::{Connection, array};
 use crate::change::{TableId, TableName};
+use crate::client::postgres::fault::{Outcome, state};
+use crate::client::postgres::wire::{Connection, array};
 use crate::error::Error;
 
 /// The runtime audits about once a second.
@@ -100,7 +100,7 @@ pub async fn possible_roots(
 }
 
 pub fn departed(partition: &TableName, root: &TableName) -> Error {
-    needs_copy(format!(
+    Error::needs_copy(format!(
         "partition {partition} of {root} was detached or dropped, and the log has no deletes for its rows"
     ))
 }

@@ -4,9 +4,9 @@ use postgres_protocol::escape::{escape_identifier, escape_literal};
 use serde::Deserialize;
 
 use super::catalog::{OPERATIONS, Survey};
-use super::fault::{Outcome, Step};
 use super::server::Server;
-use super::wire::{Connection, array};
+use crate::client::postgres::fault::{Outcome, Step};
+use crate::client::postgres::wire::{Connection, array};
 
 /// The comment on a publication that no checkpoint depends on.
 pub const TEMPORARY: &str = "Tidemill: temporary, and of no use once its process has ended";

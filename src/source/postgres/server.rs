@@ -8,12 +8,12 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use postgres_protocol::escape::escape_literal;
 
-use super::connect::{Purpose, connect};
-use super::fault::{Outcome, Step, garbled};
 use super::partition::Lineage;
-use super::settings::Settings;
-use super::wire::Connection;
 use crate::change::Watermark;
+use crate::client::postgres::connect::{Purpose, connect};
+use crate::client::postgres::fault::{Outcome, Step, garbled};
+use crate::client::postgres::settings::Settings;
+use crate::client::postgres::wire::Connection;
 
 pub const PREFIX: &str = "tidemill_";
 /// One for the audit, and one for whatever else runs beside it.

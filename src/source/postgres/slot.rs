@@ -11,14 +11,15 @@ use postgres_protocol::escape::{escape_identifier, escape_literal};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::connect::Purpose;
-use super::fault::{Outcome, Step, gap, state};
 use super::feedback::Feedback;
 use super::history::{SlotState, check_slot, check_timeline, slot_state, unfit};
 use super::server::Server;
 use super::stream::Stream;
-use super::wire::Connection;
 use crate::change::{Position, Watermark};
+use crate::client::gap;
+use crate::client::postgres::connect::Purpose;
+use crate::client::postgres::fault::{Outcome, Step, state};
+use crate::client::postgres::wire::Connection;
 use crate::error::Error;
 use crate::source::ReadRequest;
 

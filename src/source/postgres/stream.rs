@@ -8,25 +8,20 @@ use serde::Deserialize;
 use tokio::time::{Instant, sleep_until, timeout, timeout_at};
 
 use super::decoder::{Decoder, LARGE_MESSAGE_BYTES};
-use super::fault::{Fault, Outcome, Step, garbled, lost};
 use super::feedback::Feedback;
+use super::pace::Pace;
 use super::pgoutput::{Frame, Message};
 use super::server::Server;
-use super::wire::{Inbox, READ_BYTES};
 use crate::change::Watermark;
+use crate::client::postgres::fault::{Fault, Outcome, Step, garbled, lost};
+use crate::client::postgres::wire::{Inbox, READ_BYTES};
 use crate::error::Result;
 use crate::source::{ChangeStream, Event};
-
-// The walsender sends each message by itself, and that is most of its work. While we neither read nor
-// acknowledge, the kernel merges those sends. So a stream that is behind empties its socket in one gulp, and decodes
-// that while it stays away.
 
 /// A message sent this long after its commit is backlog. It must exceed the pause, which would else feed itself.
 const BACKLOG_MICROS: i64 = 100_000;
 /// More than a walsender sends during a pause.
 const GULP_BYTES: usize = 6 << 20;
-/// In a much longer one the walsender fills its send buffer and stops. In a much shorter one little is merged.
-const BACKLOG_PAUSE: Duration = Duration::from_millis(20);
 
 /// Watermarks that bring no change come with every commit anywhere on the server. They are passed on this often.
 const BARE_WATERMARK_EVERY: Duration = Duration::from_millis(10);
@@ -43,6 +38,7 @@ pub struct Stream {
     behind: bool,
     /// Such a message came with the last read.
     read_backlog: bool,
+    pace: Pace,
     /// When the last read was, if it emptied the socket.
     emptied: Option<Instant>,
     last_keepalive: u64,
@@ -88,6 +84,7 @@ impl ChangeStream for Stream {
                     }
                     self.behind = sent_micros.saturating_sub(self.decoder.transaction.commit_micros) > BACKLOG_MICROS;
                     self.read_backlog = self.behind;
+                    self.pace.sent_micros = sent_micros;
                 }
                 Frame::Keepalive { decoded, sent_micros, wants_reply } => {
                     self.keepalive(decoded, sent_micros);
@@ -110,6 +107,7 @@ impl Stream {
     ) -> Self {
         Self {
             decoder: Decoder::new(server.clone(), after),
+            pace: Pace::of(&inbox),
             server,
             inbox,
             feedback,
@@ -137,7 +135,7 @@ impl Stream {
         // A Unix socket merges nothing and holds little, so a pause would only stall it.
         let backlog = std::mem::take(&mut self.read_backlog) && self.inbox.is_tcp();
         match self.emptied.take() {
-            Some(at) if backlog => sleep_until(at + BACKLOG_PAUSE).await,
+            Some(at) if backlog => sleep_until(self.pace.next_gulp(at)).await,
             Some(_) => {}
             // More is probably waiting, and the thread has other tasks.
             None => tokio::task::yield_now().await,

@@ -7,11 +7,11 @@ use std::collections::HashMap;
 
 use serde::Deserialize;
 
-use super::fault::Outcome;
 use super::pgoutput::Attribute;
 use super::value::Shape;
-use super::wire::{Connection, array};
 use crate::change::{Column, Declared, Type};
+use crate::client::postgres::fault::Outcome;
+use crate::client::postgres::wire::{Connection, array};
 
 /// Deeper nesting is read as text, which bounds recursion here and in every reader of a value.
 const MAX_DEPTH: usize = 16;
@@ -105,7 +105,12 @@ impl Types {
             }
             (_, Some(element)) => self.declared(element, modifier, depth + 1),
             _ => {
-                let size = modifier.try_into().ok().filter(|_| matches!(&*definition.name, "timestamptz" | "varbit"));
+                let size = match &*definition.name {
+                    "timestamptz" | "varbit" => modifier.try_into().ok(),
+                    // Above a header of 4.
+                    "varchar" | "bpchar" => (modifier - 4).try_into().ok(),
+                    _ => None,
+                };
                 Declared { size, labels: definition.labels.clone(), ..Declared::default() }
             }
         }

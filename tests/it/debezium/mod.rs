@@ -1,6 +1,8 @@
 //! Debezium itself and Tidemill on the same SQL, into the same broker. Debezium's records pass through Kafka's Java
 //! producer, which chooses their partitions. Each allowance here is a difference that `docs/formats.md` lists.
 
+mod mysql;
+
 use std::path::Path;
 use std::sync::OnceLock;
 
@@ -28,6 +30,15 @@ struct Pair {
     table: String,
     theirs: Vec<Vec<Record>>,
     ours: Vec<Vec<Record>>,
+}
+
+/// A database whose tables are made and still empty.
+struct Origin {
+    uri: String,
+    schema: &'static str,
+    tables: Vec<String>,
+    /// For Debezium.
+    settings: String,
 }
 
 fn java(folder: &Path, args: &[&str]) -> Command {
@@ -59,29 +70,30 @@ fn is_truncate((_, message): &Record) -> bool {
     payload(&message.value)["op"] == "t"
 }
 
-async fn run_both(schemas: bool, folder: &Path) -> Vec<Pair> {
-    let database = Database::create().await;
-    database.execute(include_str!("tables.sql")).await;
-    database.as_superuser("CREATE PUBLICATION peer FOR ALL TABLES").await;
-    let slot = database.name();
-    database.execute(&format!("SELECT pg_create_logical_replication_slot('{slot}', 'pgoutput')")).await;
-
-    let tables = database.column("SELECT tablename FROM pg_tables WHERE schemaname = 'public' ORDER BY 1").await;
+async fn run_both(origin: Origin, change: impl AsyncFnOnce(), schemas: bool, folder: &Path) -> Vec<Pair> {
+    let Origin { uri, schema, tables, settings } = origin;
     let fresh = Topic::fresh();
     let (brokers, prefix) = (fresh.brokers.clone(), fresh.name.clone());
     let [theirs, ours] = [prefix.clone(), format!("{prefix}-ours")].map(|prefix| {
-        let topic = |table| fresh.sibling(format!("{prefix}.public.{table}"));
+        let topic = |table| fresh.sibling(format!("{prefix}.{schema}.{table}"));
         tables.iter().map(topic).collect::<Vec<_>>()
     });
     join_all(theirs.iter().chain(&ours).map(|topic| topic.create(PARTITIONS as i32, &[]))).await;
 
+    let settings = format!(
+        "uri={uri}\ntopic.prefix={prefix}\nconverter.schemas.enable={schemas}
+        skipped.operations=none\npoll.interval.ms=10\n{settings}"
+    );
+    std::fs::write(folder.join("settings"), settings).unwrap();
+    if uri.starts_with("mysql:") {
+        Process::run(java(folder, &["Consumer", "mark", "0", "settings"])).await.succeeded();
+    }
+
     let options = format!("protocol=debezium&debezium-topic-prefix={prefix}&debezium-disable-schema={}", !schemas);
     let sink = format!("kafka://{brokers}/{prefix}-ours.{{schema}}.{{table}}?{options}");
     let runtime = Runtime::builder().ephemeral().start().await.unwrap();
-    runtime.create(Changefeed::new("feed", database.uri()).sink(sink).snapshot(Snapshot::Never)).await.unwrap();
-    for transaction in include_str!("changes.sql").split("\n\n") {
-        database.execute(transaction).await;
-    }
+    runtime.create(Changefeed::new("feed", uri).sink(sink).snapshot(Snapshot::Never)).await.unwrap();
+    change().await;
     timeout(PATIENCE, runtime.caught_up("feed")).await.unwrap().unwrap();
     runtime.shutdown().await.unwrap();
     let ours = read(&ours).await;
@@ -89,12 +101,6 @@ async fn run_both(schemas: bool, folder: &Path) -> Vec<Pair> {
     // The last change is a delete, so Debezium is not stopped early if it has as many rows as we do.
     let rows = ours.iter().flatten().flatten().filter(|(_, message)| !message.value.is_null());
     let rows = rows.clone().count() - rows.filter(|record| is_truncate(record)).count() / PARTITIONS * (PARTITIONS - 1);
-    let settings = format!(
-        "uri={}\nslot.name={slot}\npublication.name=peer\ntopic.prefix={prefix}\nconverter.schemas.enable={schemas}
-        skipped.operations=none\npoll.interval.ms=10",
-        database.uri()
-    );
-    std::fs::write(folder.join("settings"), settings).unwrap();
     Process::run(java(folder, &["Consumer", "backlog", &rows.to_string(), "settings", &brokers])).await.succeeded();
     let topics = read(&theirs).await.into_iter().zip(ours);
     tables.into_iter().zip(topics).map(|(table, (theirs, ours))| Pair { table, theirs, ours }).collect()
@@ -135,7 +141,19 @@ fn without_ours(mut value: Json) -> Json {
     }
     let envelope = if value.get("payload").is_some() { &mut value["payload"] } else { &mut value };
     remove(envelope, &["ts_ms", "ts_us", "ts_ns", "exact"]);
-    envelope.get_mut("source").into_iter().for_each(|source| remove(source, &["version", "lsn", "sequence"]));
+    let is_truncate = envelope["op"] == "t";
+    if let Some(source) = envelope.get_mut("source") {
+        // Debezium has the time of MySQL's statements only in milliseconds.
+        if is_truncate && source["connector"] == "mysql" {
+            for (name, unit) in [("ts_us", 1000), ("ts_ns", 1_000_000)] {
+                source[name] = json!(source[name].as_i64().unwrap() / unit);
+            }
+        }
+        let of_mysql = ["version", "server_id", "gtid", "file", "pos", "row", "thread"];
+        for name in if source["connector"] == "mysql" { &of_mysql[..] } else { &["version", "lsn", "sequence"] } {
+            *source.get_mut(name).expect(name) = Json::Null;
+        }
+    }
     value
 }
 
@@ -194,24 +212,43 @@ async fn check_round_trip(pairs: &[Pair], schemas: bool, folder: &Path, found: &
     let messages = pairs.iter().flat_map(|pair| pair.ours.iter().flatten());
     let all = messages.flat_map(|(_, message)| [&message.key, &message.value]);
     // Without a schema the converter has no type for a number beyond 64 bits.
-    let is_read = |json: &&Json| !json.is_null() && (schemas || json["after"]["ages"].is_null());
+    let is_narrow = |json: &Json| {
+        json["after"]["ages"].is_null() && ["before", "after"].iter().all(|image| json[image]["huge"].is_null())
+    };
+    let is_read = |json: &&Json| !json.is_null() && (schemas || is_narrow(json));
     let sent: Vec<_> = all.filter(is_read).collect();
     std::fs::write(folder.join("lines"), sent.iter().map(|json| format!("{json}\n")).collect::<String>()).unwrap();
     let read = Process::run(java(folder, &["RoundTrip", &schemas.to_string(), "lines"])).await.succeeded().changes();
     differences("JsonConverter".into(), &json!(read), &json!(sent), found);
 }
 
-async fn compare(schemas: bool) {
-    let folder = tempfile::tempdir().unwrap();
-    let (pairs, mut found) = (run_both(schemas, folder.path()).await, Vec::new());
-    for pair in &pairs {
+fn check_tables(pairs: &[Pair], check_losses: impl Fn(&Pair, &mut Vec<String>), found: &mut Vec<String>) {
+    for pair in pairs {
         if pair.table == "losses" {
-            check_losses(pair, schemas, &mut found);
+            check_losses(pair, found);
         } else {
             let [theirs, ours] = [&pair.theirs, &pair.ours].map(|partitions| comparable(&pair.table, partitions));
-            differences(pair.table.clone(), &theirs, &ours, &mut found);
+            differences(pair.table.clone(), &theirs, &ours, found);
         }
     }
+}
+
+async fn compare(schemas: bool) {
+    let (database, folder) = (Database::create().await, tempfile::tempdir().unwrap());
+    database.execute(include_str!("tables.sql")).await;
+    database.as_superuser("CREATE PUBLICATION peer FOR ALL TABLES").await;
+    let slot = database.name();
+    database.execute(&format!("SELECT pg_create_logical_replication_slot('{slot}', 'pgoutput')")).await;
+    let tables = database.column("SELECT tablename FROM pg_tables WHERE schemaname = 'public' ORDER BY 1").await;
+    let settings = format!("slot.name={slot}\npublication.name=peer");
+    let origin = Origin { uri: database.uri(), schema: "public", tables, settings };
+    let change = async || {
+        for transaction in include_str!("changes.sql").split("\n\n") {
+            database.execute(transaction).await;
+        }
+    };
+    let (pairs, mut found) = (run_both(origin, change, schemas, folder.path()).await, Vec::new());
+    check_tables(&pairs, |pair, found| check_losses(pair, schemas, found), &mut found);
     // Debezium requires an enum array's elements, which may be NULL, and trims a numeric outside the key too.
     let is_trimmed = |place: &str| place.starts_with("constant_keys/") && place.contains("/after/zeros");
     found.retain(|place| !place.contains("/labels/items/optional:") && !is_trimmed(place));

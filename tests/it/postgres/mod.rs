@@ -7,6 +7,6 @@ mod history;
 mod objects;
 mod partitions;
 mod publishing;
-mod reader;
+pub mod reader;
 mod streaming;
 mod types;

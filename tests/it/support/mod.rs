@@ -3,6 +3,7 @@
 pub mod broker;
 pub mod kafka;
 pub mod memory;
+pub mod mysql;
 pub mod postgres;
 pub mod process;
 pub mod proxy;

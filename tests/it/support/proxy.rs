@@ -3,7 +3,9 @@
 use std::io;
 use std::net::TcpListener;
 
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
+use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
 use tokio::task::{JoinHandle, JoinSet};
 
 /// A listener on a free loopback port.
@@ -46,6 +48,28 @@ impl Proxy {
         });
         Self { address, task }
     }
+}
+
+/// Passes each run of bytes through `each`, which may change it or hold it up. `each` is told if it is from the client.
+pub async fn filter<F: Future<Output = Vec<u8>>>(
+    client: TcpStream,
+    server: TcpStream,
+    each: impl Fn(bool, Vec<u8>) -> F,
+) -> io::Result<()> {
+    let ((from_client, to_client), (from_server, to_server)) = (client.into_split(), server.into_split());
+    let each = &each;
+    let pump = |is_client, mut from: OwnedReadHalf, mut to: OwnedWriteHalf| async move {
+        loop {
+            let mut bytes = Vec::with_capacity(1 << 16);
+            if from.read_buf(&mut bytes).await? == 0 {
+                return Ok(());
+            }
+            to.write_all(&each(is_client, bytes).await).await?;
+        }
+    };
+    // What a client has sent still arrives after it has gone.
+    let (sent, _) = tokio::join!(pump(true, from_client, to_server), pump(false, from_server, to_client));
+    sent
 }
 
 impl Drop for Proxy {

@@ -60,7 +60,7 @@ fn wrong_settings_are_refused_with_their_fix() {
         (rule("partition = 'index_value'"), "did you mean \"index-value\""),
         (rule("partition = 'columns'"), "need each other"),
         (rule("partition = 'index-value'\nindex = 'i'"), "index is not supported"),
-        (rule("target-table = 't'"), "target-table are not supported"),
+        (rule("target-table = '{tabel}'"), "{table}"),
         (handle("option = 'claim_check'"), "did you mean \"claim-check\""),
         (handle("option = 'claim-check'\nclaim-check-storage-uri = 's3://k:hunter2@bucket/x'"), "file:///"),
         (handle("compression = 'lz4'"), "not supported"),

@@ -28,7 +28,6 @@ const PINNED: &[(&str, &str)] = &[
     ("TimeZone", "UTC"),
     ("extra_float_digits", "3"),
     ("bytea_output", "hex"),
-    ("search_path", "pg_catalog"),
     ("quote_all_identifiers", "off"),
     ("standard_conforming_strings", "on"),
     ("client_min_messages", "error"),
@@ -36,16 +35,23 @@ const PINNED: &[(&str, &str)] = &[
     ("row_security", "off"),
     ("default_transaction_isolation", "read committed"),
     ("default_transaction_read_only", "off"),
-    // `head` needs its commit flushed, and must not wait for a standby.
-    ("synchronous_commit", "local"),
     ("statement_timeout", "25s"),
     ("idle_in_transaction_session_timeout", "60s"),
+];
+
+/// The same, on a source only.
+const PINNED_ON_SOURCE: &[(&str, &str)] = &[
+    ("search_path", "pg_catalog"),
+    // `head` needs its commit flushed, and must not wait for a standby.
+    ("synchronous_commit", "local"),
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Purpose {
     Sql,
     Replication,
+    /// Writing to a target.
+    Apply,
 }
 
 pub async fn connect(settings: &Arc<Settings>, purpose: Purpose) -> Outcome<Connection> {
@@ -63,7 +69,7 @@ pub async fn connect(settings: &Arc<Settings>, purpose: Purpose) -> Outcome<Conn
 
 fn unreachable(host: &Host, why: impl Display) -> Error {
     let cause = format!("cannot connect to PostgreSQL at {host}: {why}");
-    Error::new(ErrorKind::Unavailable, cause, "check the host and port in the source URI, and that the server runs")
+    Error::new(ErrorKind::Unavailable, cause, "check the host and port in the URI, and that the server runs")
 }
 
 /// Under `allow` and `prefer`, a server that refuses one kind of connection is offered the other.
@@ -139,7 +145,9 @@ async fn log_in((mut connection, binding): Channel, host: &Host, purpose: Purpos
         // Longer than the second after which autovacuum gives way, and short enough that nobody queues behind us.
         Purpose::Sql => (Step::Connect, &[("lock_timeout", "2s")]),
         Purpose::Replication => (Step::Slot, &[("lock_timeout", "0"), ("replication", "database")]),
+        Purpose::Apply => (Step::Connect, &[("lock_timeout", "10s")]),
     };
+    let own = own.iter().chain(PINNED_ON_SOURCE.iter().filter(|_| purpose != Purpose::Apply));
     let login = [("user", &settings.user), ("database", &settings.database)];
     let login = login.into_iter().chain([("application_name", &settings.application_name)]);
     let login = login.chain(settings.options.iter().map(|options| ("options", options)));
@@ -180,7 +188,7 @@ async fn log_in((mut connection, binding): Channel, host: &Host, purpose: Purpos
     if standby {
         // A standby may be about to be promoted, so this is worth retrying.
         let cause = format!("the server at {host} is a standby");
-        return Err(Error::new(ErrorKind::Unavailable, cause, "name the primary in the source URI").into());
+        return Err(Error::new(ErrorKind::Unavailable, cause, "name the primary in the URI").into());
     }
 
     let mut setup = "SET idle_session_timeout = 0; SET jit = off;".to_owned();
@@ -215,10 +223,10 @@ struct Login<'a> {
 impl Login<'_> {
     fn answer(&mut self, request: &[u8]) -> Result<BytesMut> {
         let denied = |cause: &str, remedy: &str| Error::new(ErrorKind::Denied, cause, remedy);
-        let refused = |why| denied(&format!("logging in to PostgreSQL failed: {why}"), "check the source URI");
+        let refused = |why| denied(&format!("logging in to PostgreSQL failed: {why}"), "check the URI");
         let settings = self.settings;
         let password = || {
-            let remedy = "put it in the source URI, or in TIDEMILL_SOURCE_PASSWORD";
+            let remedy = "put it in the URI, or in TIDEMILL_SOURCE_PASSWORD or TIDEMILL_SINK_PASSWORD";
             settings
                 .password
                 .as_deref()

@@ -41,6 +41,8 @@ pub struct Inbox {
     allocated: usize,
     /// A second handle on the socket, for its options. A Unix socket has none.
     tcp: Option<Socket>,
+    /// How long it waits for a byte of an answer.
+    pub patience: Duration,
 }
 
 impl Inbox {
@@ -66,6 +68,13 @@ impl Inbox {
 
     pub fn is_tcp(&self) -> bool {
         self.tcp.is_some()
+    }
+
+    /// Fixes the size of the receive buffer if the server is on this machine, and says whether it did.
+    pub fn narrow_if_loopback(&self, bytes: usize) -> bool {
+        let is_loopback =
+            |tcp: &&Socket| tcp.peer_addr().ok().and_then(|it| it.as_socket()).is_some_and(|it| it.ip().is_loopback());
+        self.tcp.as_ref().filter(is_loopback).is_some_and(|tcp| tcp.set_recv_buffer_size(bytes).is_ok())
     }
 
     /// Has the kernel put its next acknowledgements off. It is only a hint, and wears off by itself.
@@ -103,7 +112,7 @@ impl Inbox {
 
     pub async fn next(&mut self) -> Result<(u8, &[u8])> {
         while !self.ready()? {
-            timeout(ANSWER_DEADLINE, self.fill()).await.map_err(|_| lost("the server did not answer in time"))??;
+            timeout(self.patience, self.fill()).await.map_err(|_| lost("the server did not answer in time"))??;
         }
         Ok(self.message())
     }
@@ -118,13 +127,15 @@ impl Outbox {
     pub async fn send(&mut self, write: impl FnOnce(&mut BytesMut) -> io::Result<()>) -> Result<()> {
         let mut bytes = BytesMut::new();
         write(&mut bytes).map_err(|why| {
-            Error::config(format!("cannot send that to PostgreSQL: {why}"), "remove any %00 from the source URI")
+            Error::config(format!("cannot send that to PostgreSQL: {why}"), "remove any %00 from the URI")
         })?;
-        let sent = async {
-            self.socket.write_all(&bytes).await?;
-            self.socket.flush().await
-        };
-        timeout(ANSWER_DEADLINE, sent).await.map_err(|_| lost("the server does not read"))?.map_err(lost)
+        timeout(ANSWER_DEADLINE, self.write(&bytes)).await.map_err(|_| lost("the server does not read"))?
+    }
+
+    /// It has no deadline, so the caller must be waiting for an answer meanwhile.
+    pub async fn write(&mut self, bytes: &[u8]) -> Result<()> {
+        self.socket.write_all(bytes).await.map_err(lost)?;
+        self.socket.flush().await.map_err(lost)
     }
 
     /// Tells the server to end the session, which may already be over.
@@ -165,6 +176,13 @@ pub struct Connection {
 #[derive(Clone)]
 pub struct Values<'a>(&'a [u8]);
 
+impl<'a> Values<'a> {
+    /// Those in the body of a DataRow.
+    pub fn of(body: &'a [u8]) -> Self {
+        Self(body.get(2..).unwrap_or_default())
+    }
+}
+
 impl<'a> Iterator for Values<'a> {
     type Item = Option<&'a [u8]>;
 
@@ -179,7 +197,8 @@ impl<'a> Iterator for Values<'a> {
 impl Connection {
     pub fn new(transport: Box<dyn Transport>, settings: Arc<Settings>, tcp: Option<Socket>) -> Self {
         let (read, write) = tokio::io::split(transport);
-        let inbox = Inbox { socket: read, buffer: BytesMut::new(), lent: 0, allocated: 0, tcp };
+        let inbox =
+            Inbox { socket: read, buffer: BytesMut::new(), lent: 0, allocated: 0, tcp, patience: ANSWER_DEADLINE };
         Self { inbox, outbox: Outbox { socket: write }, facts: Facts::default(), settings, idle: false }
     }
 
@@ -247,7 +266,7 @@ impl Connection {
         let mut fault = None;
         loop {
             match self.inbox.next().await {
-                Ok((b'D', body)) => row(Values(body.get(2..).unwrap_or_default()))?,
+                Ok((b'D', body)) => row(Values::of(body))?,
                 Ok((b'E', body)) => fault = Some(Fault::from_server(body, step, &self.settings)),
                 Ok((b'W', _)) => return Ok(()),
                 Ok((b'Z', status)) => {
@@ -258,6 +277,13 @@ impl Connection {
                 Err(error) => return Err(fault.unwrap_or_else(|| error.into())),
             }
         }
+    }
+
+    /// Names the running database. A clone has the same system identifier, and started at another time.
+    pub async fn instance(&mut self) -> Outcome<String> {
+        let query = "SELECT current_database(), extract(epoch FROM pg_postmaster_start_time()),
+                            current_setting('port')";
+        Ok(self.execute(Step::Query, query).await?.join(" "))
     }
 
     /// Ends the session, and waits until the server has let go of its locks and temporary slots.

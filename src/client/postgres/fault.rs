@@ -5,6 +5,7 @@ use std::fmt::Display;
 use postgres_protocol::escape::escape_identifier;
 
 use super::settings::Settings;
+use crate::client::START_OVER;
 use crate::error::{Error, ErrorKind};
 
 /// The SQLSTATEs that callers act on.
@@ -18,13 +19,6 @@ pub mod state {
     pub const NOT_ACCEPTING: &str = "57P03";
 }
 
-/// What to do once one table has missed changes.
-pub const RELOAD_TABLE: &str = "exclude the table from the filter and resume. To carry it again, copy its rows \
-                                yourself, then include it once more with snapshot \"never\"";
-/// What to do once all may have.
-pub const START_OVER: &str =
-    "remove the changefeed, reload its target from the source, and create it again with snapshot \"never\"";
-
 /// What a statement was for. One SQLSTATE has different remedies in each.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Step {
@@ -35,6 +29,8 @@ pub enum Step {
     Slot,
     Stream,
     Copy,
+    /// Writing to a target.
+    Apply,
 }
 
 /// An error, with its SQLSTATE if the server raised it.
@@ -42,6 +38,8 @@ pub enum Step {
 pub struct Fault {
     state: String,
     error: Error,
+    /// The character of the statement at which it arose, counted from 1.
+    pub position: Option<usize>,
 }
 
 pub type Outcome<T> = Result<T, Fault>;
@@ -59,7 +57,7 @@ impl Fault {
             cause += &format!(" ({})", detail.trim_end_matches('.'));
         }
         let (kind, remedy) = classify(&state, step, settings);
-        Self { state, error: Error::new(kind, cause, remedy) }
+        Self { state, error: Error::new(kind, cause, remedy), position: field(b'P').and_then(|it| it.parse().ok()) }
     }
 
     pub fn is(&self, state: &str) -> bool {
@@ -80,12 +78,12 @@ fn classify(state: &str, step: Step, settings: &Settings) -> (ErrorKind, String)
     use ErrorKind::{Config, Data, Denied, NeedsCopy, Prerequisite, Unavailable};
     let (role, database) = (escape_identifier(&settings.user), escape_identifier(&settings.database));
     match (state, step) {
-        ("28P01", _) => (Denied, "correct the user or the password in the source URI".into()),
+        ("28P01", _) => (Denied, "correct the user or the password in the URI".into()),
         (state::NOT_AUTHORIZED, _) => (
             Denied,
             format!("check that role {role} exists and has LOGIN, and that pg_hba.conf admits it with this sslmode"),
         ),
-        ("3D000", _) => (Config, "correct the database name in the source URI".into()),
+        ("3D000", _) => (Config, "correct the database name in the URI".into()),
         (state::NO_PRIVILEGE, Step::Connect) => (Denied, format!("GRANT CONNECT ON DATABASE {database} TO {role}")),
         (state::NO_PRIVILEGE, Step::Slot | Step::Stream) => (Denied, format!("ALTER ROLE {role} REPLICATION")),
         (state::NO_PRIVILEGE, Step::CreatePublication) => (
@@ -99,7 +97,7 @@ fn classify(state: &str, step: Step, settings: &Settings) -> (ErrorKind, String)
             Denied,
             format!("GRANT SELECT on the table TO {role}, and give it BYPASSRLS if the table has row security"),
         ),
-        (state::NO_PRIVILEGE, Step::Query) => (Denied, format!("grant that privilege to {role}")),
+        (state::NO_PRIVILEGE, Step::Query | Step::Apply) => (Denied, format!("grant that privilege to {role}")),
         ("53400", Step::Slot) => (
             Prerequisite,
             "drop unused slots (see `tidemill source list`), or raise max_replication_slots and restart the server"
@@ -110,6 +108,9 @@ fn classify(state: &str, step: Step, settings: &Settings) -> (ErrorKind, String)
         (state::IN_USE, Step::Slot) => (Unavailable, "stop the other consumer of that slot".into()),
         // The only object that decoding looks up by name is the publication.
         (state::UNDEFINED_OBJECT, Step::Stream) => (NeedsCopy, START_OVER.into()),
+        (state::LOCK_TIMEOUT, Step::Apply) => (Unavailable, "end the transaction that holds the lock".into()),
+        (state::CANCELED, Step::Apply) => (Unavailable, "if it persists, raise write-timeout in the URI".into()),
+        ("42P01" | "42703" | "3F000", Step::Apply) => (Prerequisite, "put it back, and resume".into()),
         (state::LOCK_TIMEOUT, _) => {
             (Unavailable, "try again once the VACUUM, index build or schema change on the table has ended".into())
         }
@@ -119,8 +120,11 @@ fn classify(state: &str, step: Step, settings: &Settings) -> (ErrorKind, String)
             Some("08" | "40" | "53" | "55" | "57" | "58" | "XX") => {
                 (Unavailable, "if it persists, see the server's log".into())
             }
+            Some("21" | "22" | "23" | "44" | "54" | "P0") if step == Step::Apply => {
+                (Data, "change the target so that it takes the row, and resume".into())
+            }
             Some("22" | "54") if step != Step::Connect => (Data, "exclude the table that holds the value".into()),
-            _ if step == Step::Connect => (Config, "check the parameters of the source URI".into()),
+            _ if step == Step::Connect => (Config, "check the parameters of the URI".into()),
             _ => (Prerequisite, format!("see the server's log for SQLSTATE {state}")),
         },
     }
@@ -128,7 +132,7 @@ fn classify(state: &str, step: Step, settings: &Settings) -> (ErrorKind, String)
 
 impl From<Error> for Fault {
     fn from(error: Error) -> Self {
-        Self { state: String::new(), error }
+        Self { state: String::new(), error, position: None }
     }
 }
 
@@ -139,12 +143,4 @@ pub fn lost(why: impl Display) -> Error {
 
 pub fn garbled(what: impl Display) -> Error {
     Error::data(format!("PostgreSQL sent {what}"), "connect to the server itself, not through a pooler or proxy")
-}
-
-pub fn gap(cause: String) -> Error {
-    Error::new(ErrorKind::HistoryGone, cause, START_OVER)
-}
-
-pub fn needs_copy(cause: String) -> Error {
-    Error::new(ErrorKind::NeedsCopy, cause, RELOAD_TABLE)
 }

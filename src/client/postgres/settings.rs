@@ -4,12 +4,11 @@ use std::fmt;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use crate::config::{Uri, unknown};
+use crate::client::choice;
+use crate::config::Uri;
 use crate::error::{Error, Result};
 
 const PARAMETERS: &[&str] = &[
-    "slot",
-    "publication",
     "host",
     "port",
     "user",
@@ -98,8 +97,9 @@ pub enum Binding {
 }
 
 impl Settings {
-    pub fn parse(uri: &Uri) -> Result<Self> {
-        uri.allow_params(PARAMETERS)?;
+    /// `own` are the parameters that are allowed besides libpq's.
+    pub fn parse(uri: &Uri, own: &[&str]) -> Result<Self> {
+        uri.allow_params(&[PARAMETERS, own].concat())?;
         let text = |name| uri.param(name).filter(|value| !value.is_empty()).map(str::to_owned);
         // These say nothing that we would not do anyway, or ask for what we cannot do.
         choice(uri, "gssencmode", &[("disable", ()), ("prefer", ())])?;
@@ -147,14 +147,6 @@ impl Settings {
             ));
         }
         Ok(settings)
-    }
-}
-
-fn choice<T: Copy>(uri: &Uri, name: &str, choices: &[(&str, T)]) -> Result<Option<T>> {
-    let Some(given) = uri.param(name) else { return Ok(None) };
-    match choices.iter().find(|(word, _)| *word == given) {
-        Some((_, value)) => Ok(Some(*value)),
-        None => Err(unknown(name, given, &choices.iter().map(|(word, _)| *word).collect::<Vec<_>>())),
     }
 }
 
@@ -227,7 +219,7 @@ mod tests {
     use super::*;
 
     fn parse(uri: &str) -> Result<Settings> {
-        Settings::parse(&uri.parse()?)
+        Settings::parse(&uri.parse()?, &["slot", "publication"])
     }
 
     #[test]

@@ -1,0 +1,159 @@
+//! Applies a run of changes inside a transaction of the target: folded, and if the target objects, again one at a time.
+//!
+//! The second way keeps the source's order exactly. So it either succeeds, or finds the one change that is at fault.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use super::Sql;
+use super::cascade::{self, Cascader};
+use super::fold::{Fold, is_complete, single};
+use super::progress::Claim;
+use super::session::{Failure, Reason, Script, Session};
+use super::target::Target;
+use crate::change::{Change, Op, Span, TableId};
+use crate::codec::write_value;
+use crate::error::{Error, ErrorKind, Result};
+
+/// The most of a key that a message shows.
+const KEY_BYTES: usize = 200;
+
+pub(super) struct Work<'a> {
+    pub sink: &'a Sql,
+    pub claim: &'a Claim,
+    pub span: &'a Span,
+    pub changes: &'a [Change<'a>],
+    /// The session is in a transaction already.
+    pub is_begun: bool,
+}
+
+impl<'a> Work<'a> {
+    /// Leaves the transaction open.
+    pub async fn apply(self, session: &mut dyn Session) -> Result<()> {
+        let Some(last) = self.changes.last() else { return Ok(()) };
+        let mut runs = Vec::new();
+        for run in self.changes.chunk_by(|a, b| Arc::ptr_eq(a.layout(), b.layout())) {
+            let target = self.sink.target_of(run[0]).await?;
+            if !target.is_divisible && !self.span.is_whole() {
+                let cause = format!("{} is split among writers, and its rows now depend on one another", target.name);
+                return Err(Error::new(ErrorKind::Prerequisite, cause, "set sink.ordering = \"table\", and resume"));
+            }
+            runs.push((target, run));
+        }
+        let tables = BTreeSet::from_iter(runs.iter().map(|(_, run)| run[0].table().id));
+        let engine = session.engine();
+        let start = || {
+            let mut script = Script::of((!self.is_begun).then_some("BEGIN"));
+            self.sink.progress.advance(&mut script, engine, self.claim, &tables, last.version());
+            script
+        };
+
+        let mut script = start();
+        // The progress stays outside it, so that its lock is that of the transaction itself.
+        if self.is_begun {
+            session.run(&script).await.map_err(|failure| failure.error)?;
+            session.run(&Script::of(["SAVEPOINT folded"])).await.map_err(|failure| failure.error)?;
+            script = Script::default();
+        }
+        match self.folded(&runs, script, session).await {
+            Err(failure) if failure.error.kind() == ErrorKind::Data || failure.reason == Reason::RowMissing => {
+                session.query(if self.is_begun { "ROLLBACK TO SAVEPOINT folded" } else { "ROLLBACK" }).await?;
+                session.run(&start()).await.map_err(|failure| failure.error)?;
+            }
+            outcome => return outcome.map_err(|failure| failure.error),
+        }
+        for (target, run) in &runs {
+            for &change in *run {
+                self.careful(target, change, session).await.map_err(|error| rejected(change, error))?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn folded(
+        &self,
+        runs: &[(Arc<Target>, &'a [Change<'a>])],
+        mut script: Script,
+        session: &mut dyn Session,
+    ) -> Result<(), Failure> {
+        let (mut folds, mut was_watched) = (BTreeMap::<TableId, Fold<'a>>::new(), false);
+        for (target, run) in runs {
+            let (table, new) = (run[0].table(), || Fold::new(target.clone()));
+            let mut rest = *run;
+            if std::mem::replace(&mut was_watched, target.is_watched) || target.is_watched {
+                folds.values_mut().try_for_each(|fold| fold.flush(&mut script))?;
+            }
+            while !rest.is_empty() {
+                let fold = folds.entry(table.id).or_insert_with(new);
+                if !Arc::ptr_eq(&fold.target, target) {
+                    std::mem::replace(fold, new()).flush(&mut script)?;
+                }
+                let cascading = rest.iter().position(|change| cascade::follows(*change));
+                let plain = rest.split_off(..cascading.unwrap_or(rest.len())).unwrap_or_default();
+                plain.iter().try_for_each(|change| fold.add(*change, &mut script))?;
+                if let Some(&change) = rest.split_off_first() {
+                    folds.values_mut().try_for_each(|fold| fold.flush(&mut script))?;
+                    single(target, change, &mut script)?;
+                    self.cascader(session, &mut script).follow(target, change).await?;
+                }
+            }
+        }
+        folds.values_mut().try_for_each(|fold| fold.flush(&mut script))?;
+        if self.is_begun {
+            script.add("RELEASE SAVEPOINT folded");
+        }
+        session.run(&script).await
+    }
+
+    fn cascader<'s>(&'s self, session: &'s mut dyn Session, script: &'s mut Script) -> Cascader<'s> {
+        Cascader { sink: self.sink, span: self.span, session, script }
+    }
+
+    /// A whole row is written whether or not the target had the one that it replaces.
+    async fn careful(&self, target: &Target, change: Change<'_>, session: &mut dyn Session) -> Result<()> {
+        let mut script = Script::default();
+        if let Some(row) = change.after().filter(|_| target.is_filtered && change.changes_key()) {
+            target.statements(&mut script).delete(&[row])?;
+        }
+        match change.after().filter(|_| change.op() == Op::Insert && target.is_filtered && target.has_key) {
+            Some(row) => target.statements(&mut script).update(row.key_columns(), row)?,
+            None => single(target, change, &mut script)?,
+        }
+        let mut outcome = session.run(&script).await;
+        if let (Err(Failure { reason: Reason::RowMissing, .. }), Some(row)) = (&outcome, change.after())
+            && is_complete(row)
+        {
+            script = Script::default();
+            target.statements(&mut script).insert(row)?;
+            outcome = session.run(&script).await;
+        }
+        outcome.map_err(|Failure { error, position, .. }| {
+            let offset = position.and_then(|position| script.sql.char_indices().nth(position));
+            let mark = offset.and_then(|(offset, _)| script.marks.iter().find(|(start, _)| *start == offset));
+            match mark.and_then(|(_, index)| change.table().columns.get(*index)) {
+                Some(column) => error.about(&format!("column {}", column.name)),
+                None => error,
+            }
+        })?;
+        if cascade::follows(change) {
+            let mut script = Script::default();
+            self.cascader(session, &mut script).follow(target, change).await.map_err(|failure| failure.error)?;
+            session.run(&script).await.map_err(|failure| failure.error)?;
+        }
+        Ok(())
+    }
+}
+
+/// Names the change that an error is about, unless any would have met it.
+fn rejected(change: Change<'_>, error: Error) -> Error {
+    if !matches!(error.kind(), ErrorKind::Data | ErrorKind::NeedsCopy) {
+        return error;
+    }
+    let pair = |(column, value): (&crate::change::Column, _)| {
+        let mut json = Vec::new();
+        write_value(&mut json, value).truncate(KEY_BYTES);
+        format!("{}={}", column.name, String::from_utf8_lossy(&json))
+    };
+    let key = change.key().map_or("no key".to_owned(), |key| Vec::from_iter(key.iter().map(pair)).join(", "));
+    error.about(&format!("the {} at {} of {} ({key})", change.op().as_str(), change.position(), change.table()))
+}

@@ -1,0 +1,290 @@
+//! `postgres://` and `mysql://`: a copy of the tables, written exactly once.
+
+// This file owns the connections, and when a transaction in the target begins and ends. See `design/sql.md`.
+
+mod apply;
+mod cascade;
+mod collation;
+mod fold;
+#[cfg(feature = "mysql")]
+mod mysql;
+#[cfg(feature = "postgres")]
+mod postgres;
+mod progress;
+mod quirk;
+mod session;
+mod statements;
+mod target;
+mod text;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use apply::Work;
+use async_trait::async_trait;
+use parking_lot::Mutex;
+use progress::{Claim, Progress};
+use session::{Database, Script, Session};
+use target::Target;
+use tokio::sync::Semaphore;
+
+use super::{Batch, Lease, Sink, SinkContext};
+use crate::change::{Change, Held, Position, SpanId, Table, TableName};
+use crate::codec::LayoutCache;
+use crate::error::{Error, ErrorKind, Result};
+
+/// The most spans of a changefeed that one node writes at once.
+const WRITERS: usize = 4;
+/// The most that it keeps in mid-transaction. Further ones commit a large transaction in parts.
+const OPEN_TRANSACTIONS: usize = 8;
+/// A server ends a session that has been idle for twice as long.
+const IDLE_LIMIT: Duration = Duration::from_secs(30);
+const WRITE_TIMEOUT: &str = "write-timeout";
+const DEFAULT_WRITE_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// The [`SinkFactory`](crate::SinkFactory) for `postgres://` and `postgresql://`. It checks the URI and does no I/O.
+#[cfg(feature = "postgres")]
+pub fn postgres(context: &SinkContext) -> Result<Sql> {
+    Sql::new(context, postgres::Postgres::new(context, write_timeout(context)?)?)
+}
+
+/// The [`SinkFactory`](crate::SinkFactory) for `mysql://`. It checks the URI and does no I/O.
+#[cfg(feature = "mysql")]
+pub fn mysql(context: &SinkContext) -> Result<Sql> {
+    Sql::new(context, mysql::MySql::new(context, write_timeout(context)?)?)
+}
+
+fn write_timeout(context: &SinkContext) -> Result<Duration> {
+    Ok(context.uri.duration(WRITE_TIMEOUT)?.unwrap_or(DEFAULT_WRITE_TIMEOUT))
+}
+
+/// A database as a [`Sink`].
+pub struct Sql {
+    context: SinkContext,
+    database: Box<dyn Database>,
+    progress: Progress,
+    idle: Mutex<Vec<(Box<dyn Session>, Instant)>>,
+    writers: Semaphore,
+    open_transactions: Arc<Semaphore>,
+    /// A write takes its span's out, and puts it back only if it succeeds.
+    spans: Mutex<HashMap<SpanId, Opened>>,
+    targets: Mutex<LayoutCache<Option<Arc<Target>>>>,
+    /// The layout under which each table that follows a cascade is written, by its name at the source.
+    followers: Mutex<HashMap<TableName, Option<Arc<Target>>>>,
+}
+
+struct Opened {
+    claim: Claim,
+    unfinished: Option<Unfinished>,
+}
+
+/// A transaction in the target that holds the start of the source's transaction at `position`.
+struct Unfinished {
+    session: Box<dyn Session>,
+    position: Position,
+    _slot: tokio::sync::OwnedSemaphorePermit,
+}
+
+impl Sql {
+    fn new(context: &SinkContext, database: impl Database) -> Result<Self> {
+        let options = &context.options;
+        let is_for_kafka = options.dispatchers.iter().any(|rule| rule.topic.is_some() || rule.partition.is_some());
+        if is_for_kafka || options.protocol.is_some() {
+            let cause = "sink.protocol, and a dispatcher's topic and partition, mean nothing to a database";
+            return Err(Error::config(cause, "remove them; target-schema and target-table rename a table"));
+        }
+        Ok(Self {
+            context: context.clone(),
+            database: Box::new(database),
+            progress: Progress::new(context),
+            idle: Mutex::default(),
+            writers: Semaphore::new(WRITERS),
+            open_transactions: Arc::new(Semaphore::new(OPEN_TRANSACTIONS)),
+            spans: Mutex::default(),
+            targets: Mutex::default(),
+            followers: Mutex::default(),
+        })
+    }
+
+    async fn session(&self) -> Result<Box<dyn Session>> {
+        let kept = {
+            let mut idle = self.idle.lock();
+            idle.retain(|(_, since)| since.elapsed() < IDLE_LIMIT);
+            idle.pop()
+        };
+        match kept {
+            Some((session, _)) => Ok(session),
+            None => self.database.connect().await,
+        }
+    }
+
+    /// It must be outside a transaction.
+    fn keep(&self, session: Box<dyn Session>) {
+        self.idle.lock().push((session, Instant::now()));
+    }
+
+    /// Keeps the session if its work went well. Dropping it instead rolls it back.
+    fn finish<T>(&self, session: Box<dyn Session>, outcome: Result<T>) -> Result<T> {
+        self.blame(outcome.inspect(|_| self.keep(session)))
+    }
+
+    /// Says which side an error is from. The other connections are probably no better than the one that failed.
+    fn blame<T>(&self, outcome: Result<T>) -> Result<T> {
+        outcome.map_err(|error| error.about("the target")).inspect_err(|_| self.idle.lock().clear())
+    }
+
+    /// Finds or makes the target's table. It uses a session of its own, since MySQL commits at any schema change.
+    async fn resolve(&self, table: &Table) -> Result<Target> {
+        let mut session = self.session().await?;
+        let mut found = session.describe(&table.name).await?;
+        if found.is_none() {
+            if self.progress.has_written(&mut *session, table.id).await? {
+                let cause = format!(
+                    "there is no table {}, though rows of {} have been written",
+                    table.name,
+                    table.source_name()
+                );
+                return Err(Error::new(ErrorKind::NeedsCopy, cause, "rename the table that has them, or restore it"));
+            }
+            session.create(table, &self.context.source_scheme).await?;
+            found = session.describe(&table.name).await?;
+        }
+        let vanished =
+            || Error::new(ErrorKind::Unavailable, format!("{} was dropped meanwhile", table.name), "try again");
+        let is_filtered = self.context.options.filters(table.source_name());
+        let target = Target::new(session.engine(), table, found.ok_or_else(vanished)?, is_filtered)?;
+        self.keep(session);
+        Ok(target)
+    }
+
+    async fn target_of(&self, change: Change<'_>) -> Result<Arc<Target>> {
+        if let Some(known) = self.targets.lock().get(change.layout(), |_| None) {
+            return Ok(known.clone());
+        }
+        let target = Arc::new(self.resolve(change.table()).await?);
+        Ok(self.targets.lock().get(change.layout(), |_| None).insert(target).clone())
+    }
+
+    /// The target's table for a source's table that a cascade leads to. None if the changefeed does not have it.
+    async fn follower(&self, name: &TableName) -> Result<Option<Arc<Target>>> {
+        if let Some(known) = self.followers.lock().get(name) {
+            return Ok(known.clone());
+        }
+        let mut target = None;
+        if self.context.tables.contains(name) {
+            let (routed, mut session) = (self.context.options.target(name), self.session().await?);
+            let missing = || Error::new(ErrorKind::Prerequisite, format!("there is no table {routed}"), "restore it");
+            let found = session.describe(&routed).await?.ok_or_else(missing)?;
+            target = Some(Arc::new(Target::as_it_is(session.engine(), &routed, found)?));
+            self.keep(session);
+        }
+        self.followers.lock().insert(name.clone(), target.clone());
+        Ok(target)
+    }
+
+    /// Commits the whole transactions among the changes, and leaves the start of a further one open.
+    async fn deliver(&self, batch: &Batch, Opened { claim, mut unfinished }: Opened) -> Result<Opened> {
+        let (changes, complete): (Vec<_>, _) = (batch.source_changes().collect(), batch.watermark().position);
+        let (whole, rest) = changes.split_at(changes.partition_point(|change| change.position() <= complete));
+        let _turn = self.writers.acquire().await;
+        let work = |changes, is_begun| Work { sink: self, claim: &claim, span: &batch.lease().span, changes, is_begun };
+
+        let ended = unfinished.take_if(|open| open.position <= complete);
+        if ended.is_some() || !whole.is_empty() {
+            let (mut session, is_begun) = match ended {
+                Some(open) => (open.session, true),
+                None => (self.session().await?, false),
+            };
+            work(whole, is_begun).apply(&mut *session).await?;
+            self.commit(session).await?;
+        }
+        if let Some(position) = rest.first().map(Change::position) {
+            let (mut session, slot, is_begun) = match unfinished.take() {
+                Some(Unfinished { session, _slot: slot, .. }) => (session, Some(slot), true),
+                None => (self.session().await?, self.open_transactions.clone().try_acquire_owned().ok(), false),
+            };
+            work(rest, is_begun).apply(&mut *session).await?;
+            match slot {
+                Some(slot) => unfinished = Some(Unfinished { session, position, _slot: slot }),
+                None => self.commit(session).await?,
+            }
+        }
+        Ok(Opened { claim, unfinished })
+    }
+
+    /// It is sent only once the progress is locked and every statement has been seen to succeed.
+    async fn commit(&self, mut session: Box<dyn Session>) -> Result<()> {
+        session.run(&Script::of(["COMMIT"])).await.map_err(|failure| failure.error)?;
+        self.keep(session);
+        Ok(())
+    }
+}
+
+#[async_trait]
+impl Sink for Sql {
+    async fn connect(&self) -> Result<()> {
+        let mut session = self.blame(self.session().await)?;
+        let installed = self.progress.install(&mut *session).await;
+        self.finish(session, installed)
+    }
+
+    fn keeps_tables(&self) -> bool {
+        true
+    }
+
+    async fn prepare_table(&self, table: &Table) -> Result<bool> {
+        self.blame(self.resolve(table).await.map(|target| target.is_divisible))
+    }
+
+    async fn instance(&self) -> Result<Option<String>> {
+        let mut session = self.blame(self.session().await)?;
+        let instance = session.instance().await;
+        self.finish(session, instance.map(Some))
+    }
+
+    async fn open(&self, lease: &Lease) -> Result<Vec<Held>> {
+        self.spans.lock().retain(|_, opened| !opened.claim.overlaps(&lease.span));
+        let _turn = self.writers.acquire().await;
+        let mut session = self.blame(self.session().await)?;
+        let taken = self.progress.take(&mut *session, lease).await;
+        let (claim, held) = self.finish(session, taken)?;
+        self.spans.lock().insert(lease.span.id, Opened { claim, unfinished: None });
+        Ok(held)
+    }
+
+    async fn write(&self, batch: Batch) -> Result<()> {
+        let span = batch.lease().span.id;
+        let opened = self.spans.lock().remove(&span).ok_or_else(progress::fenced)?;
+        let opened = self.blame(self.deliver(&batch, opened).await)?;
+        self.spans.lock().insert(span, opened);
+        // No checkpoint falls inside a transaction, and after any fault it comes again from its start. So the part
+        // that is not yet committed may be acknowledged too, and its memory freed.
+        batch.ack();
+        Ok(())
+    }
+
+    /// Every statement has a deadline of its own, and a batch may take many.
+    fn patience(&self) -> Option<Duration> {
+        None
+    }
+
+    fn target(&self) -> Option<String> {
+        Some(self.database.name())
+    }
+
+    async fn close(&self) {
+        self.spans.lock().clear();
+        let idle = std::mem::take(&mut *self.idle.lock());
+        for (session, _) in idle {
+            session.close().await;
+        }
+    }
+
+    async fn remove(&self) -> Result<()> {
+        let mut session = self.blame(self.session().await)?;
+        let removed = self.progress.remove(&mut *session).await;
+        session.close().await;
+        self.blame(removed)
+    }
+}

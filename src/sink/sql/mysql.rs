@@ -1,0 +1,349 @@
+//! The dialect of MySQL and MariaDB: several statements to a request, their catalog, and the types of new tables.
+
+use std::collections::{BTreeMap, HashSet};
+use std::time::Duration;
+
+use async_trait::async_trait;
+
+use super::collation::nearest;
+use super::quirk::Quirk;
+use super::session::{Database, Engine, Failure, Reason, Script, Session};
+use super::target::{Described, Kind, Slot};
+use super::{WRITE_TIMEOUT, cascade};
+use crate::change::{Column, Table, TableName, Type};
+use crate::client::mysql::fault::{Fault, code};
+use crate::client::mysql::{Connection, Record, Settings, literal, quote_name};
+use crate::error::{Error, ErrorKind, Result};
+use crate::sink::SinkContext;
+
+const STATEMENTS_AT_ONCE: usize = 256;
+/// InnoDB's 3,072 bytes for a key, at four to a character, less room for its other columns.
+const KEY_CHARACTERS: u32 = 720;
+/// Longer text is kept off the row, whose size is limited.
+const INLINE_CHARACTERS: u32 = 255;
+
+pub(super) struct MySql {
+    settings: Settings,
+    timeout: Duration,
+    is_check: bool,
+}
+
+impl MySql {
+    pub fn new(context: &SinkContext, timeout: Duration) -> Result<Self> {
+        if !context.uri.path().is_empty() {
+            let cause = "a mysql:// sink writes each table to the database named as its schema, so its URI names none";
+            return Err(Error::config(
+                cause,
+                "end the URI with /, and choose a database with target-schema in sink.dispatchers",
+            ));
+        }
+        Ok(Self {
+            settings: Settings::parse(&context.uri, &[WRITE_TIMEOUT])?,
+            timeout,
+            is_check: context.node.is_none(),
+        })
+    }
+}
+
+struct Link {
+    connection: Connection,
+    /// The server hangs up on a longer request.
+    max_bytes: usize,
+}
+
+#[async_trait]
+impl Database for MySql {
+    async fn connect(&self) -> Result<Box<dyn Session>> {
+        let mut connection = Connection::open(&self.settings).await.map_err(|fault| fault.error)?;
+        connection.patience = self.timeout;
+        let setup = "SET foreign_key_checks = 0, unique_checks = 1, innodb_lock_wait_timeout = 10, completion_type = 0,
+                         @tidemill = 1;
+                     SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED;
+                     SELECT @@max_allowed_packet, @@innodb_flush_log_at_trx_commit";
+        let facts = connection.one(setup).await.map_err(|fault| fault.error)?;
+        if self.is_check && facts.text(1) != "1" {
+            tracing::warn!(
+                "the target has innodb_flush_log_at_trx_commit = {}, so a crash there can undo what was delivered",
+                facts.text(1)
+            );
+        }
+        Ok(Box::new(Link { connection, max_bytes: facts.number(0).unwrap_or(usize::MAX) }))
+    }
+
+    fn name(&self) -> String {
+        format!("mysql://{}/", self.settings.address)
+    }
+}
+
+impl Link {
+    async fn records(&mut self, sql: &str) -> Result<Vec<Record>> {
+        self.connection.rows(sql).await.map_err(|fault| fault.error)
+    }
+
+    /// MySQL lists triggers only for a user with that privilege. Only `SHOW GRANTS` counts roles.
+    async fn sees_triggers(&mut self, name: &TableName) -> Result<bool> {
+        if self.connection.is_mariadb {
+            return Ok(true);
+        }
+        let (exactly, mut sees) = (Engine::MySql.quote_table(name), false);
+        for line in self.records("SHOW GRANTS").await? {
+            let Some((rights, scope)) = line.text(0).split_once(" ON ") else { continue };
+            if !rights.contains("ALL PRIVILEGES") && !rights.split([' ', ',']).any(|right| right == "TRIGGER") {
+                continue;
+            }
+            let pattern = scope.strip_prefix('`').and_then(|rest| rest.split_once("`.* ")).map(|(pattern, _)| pattern);
+            let mut applies = scope.starts_with("*.* ") || scope.starts_with(&format!("{exactly} "));
+            if let Some(pattern) = pattern {
+                let is_like =
+                    format!("SELECT 1 WHERE {} LIKE {}", literal(&name.schema), literal(&pattern.replace("``", "`")));
+                applies = !self.records(&is_like).await?.is_empty();
+            }
+            // What is taken back from a global grant follows it.
+            sees = if applies { rights.starts_with("GRANT") } else { sees };
+        }
+        Ok(sees)
+    }
+}
+
+fn slot(row: &Record) -> Slot {
+    let (digits, scale) = (row.number(8).unwrap_or(0), row.number::<i32>(7));
+    let exact =
+        Kind::Exact { whole: row.number::<i32>(6).zip(scale).map(|(precision, scale)| precision - scale), scale };
+    let kind = match row.text(1) {
+        "tinyint" | "smallint" | "mediumint" | "int" | "bigint" | "year" => Kind::INTEGER,
+        "decimal" => exact,
+        "float" => Kind::Float32,
+        "double" => Kind::Float64,
+        "char" | "varchar" | "tinytext" | "text" | "mediumtext" | "longtext" => Kind::Text(row.number(5)),
+        "enum" | "set" => Kind::Text(None),
+        "binary" | "varbinary" | "tinyblob" | "blob" | "mediumblob" | "longblob" => Kind::Bytes,
+        "json" => Kind::Json,
+        "bit" => Kind::Bits,
+        "date" => Kind::Date,
+        "time" => Kind::Time(digits),
+        "datetime" | "timestamp" => Kind::Timestamp(digits),
+        _ => Kind::Other,
+    };
+    let quirk = match row.text(1) {
+        "float" | "double" => row.number(7).map(Quirk::Places),
+        "year" => Some(Quirk::Year),
+        name @ ("enum" | "set") => Some(Quirk::Labels { is_set: name == "set" }),
+        "binary" => row.number(5).map(Quirk::Width),
+        "char" => Some(Quirk::Trimmed),
+        _ => None,
+    };
+    let is_bytewise = ["", "utf8mb4_0900_bin"].contains(&row.text(9)) || row.text(9).ends_with("_nopad_bin");
+    Slot {
+        name: row.text(0).to_owned(),
+        declared: row.text(2).to_owned(),
+        is_loose: !is_bytewise || matches!(kind, Kind::Float32 | Kind::Float64),
+        kind,
+        quirk,
+        is_nullable: row.text(3) == "YES",
+        has_default: row.text(4) == "1",
+        is_generated: !row.text(10).is_empty(),
+        is_write_once: false,
+    }
+}
+
+#[async_trait]
+impl Session for Link {
+    fn engine(&self) -> Engine {
+        if self.connection.is_mariadb { Engine::MariaDb } else { Engine::MySql }
+    }
+
+    async fn execute(&mut self, script: &Script, counts: &mut Vec<u64>) -> Result<(), Failure> {
+        for (sql, _) in script.requests(STATEMENTS_AT_ONCE) {
+            if sql.len() + 8 > self.max_bytes {
+                let cause = format!("it takes {} bytes, and max_allowed_packet is {}", sql.len(), self.max_bytes);
+                return Err(Error::data(cause, "raise max_allowed_packet, and resume").into());
+            }
+            self.connection.run(sql, |count, _| counts.push(count)).await.map_err(|Fault { code, error }| Failure {
+                reason: if code == Some(code::LOCK_TIMEOUT) { Reason::Locked } else { Reason::Other },
+                ..error.into()
+            })?;
+        }
+        Ok(())
+    }
+
+    async fn query(&mut self, sql: &str) -> Result<Vec<Vec<String>>> {
+        let text = |row: Record| (0..row.0.len()).map(|index| row.text(index).to_owned()).collect();
+        Ok(self.records(sql).await?.into_iter().map(text).collect())
+    }
+
+    async fn describe(&mut self, name: &TableName) -> Result<Option<Described>> {
+        let (schema, table) = (literal(&name.schema), literal(&name.table));
+        let its = format!("TABLE_SCHEMA = {schema} AND TABLE_NAME = {table}");
+        let engine = format!(
+            "SELECT t.ENGINE, TRANSACTIONS FROM information_schema.TABLES t
+             LEFT JOIN information_schema.ENGINES e ON e.ENGINE = t.ENGINE WHERE {its}"
+        );
+        let Some(engine) = self.records(&engine).await?.pop() else { return Ok(None) };
+        let columns = format!(
+            "SELECT COLUMN_NAME, DATA_TYPE, COLUMN_TYPE, IS_NULLABLE,
+                    COLUMN_DEFAULT IS NOT NULL OR EXTRA LIKE '%auto_increment%', CHARACTER_MAXIMUM_LENGTH, NUMERIC_PRECISION,
+                    NUMERIC_SCALE, DATETIME_PRECISION, COLLATION_NAME, GENERATION_EXPRESSION
+             FROM information_schema.COLUMNS WHERE {its} ORDER BY ORDINAL_POSITION"
+        );
+        let slots = self.records(&columns).await?.iter().map(slot).collect();
+        let indexes =
+            format!("SELECT INDEX_NAME, COLUMN_NAME FROM information_schema.STATISTICS WHERE {its} AND NON_UNIQUE = 0");
+        let mut unique = BTreeMap::<_, Vec<_>>::new();
+        for row in self.records(&indexes).await? {
+            unique.entry(row.text(0).to_owned()).or_default().push(row.text(1).to_owned());
+        }
+        let triggers = format!(
+            "SELECT TRIGGER_NAME, ACTION_STATEMENT FROM information_schema.TRIGGERS WHERE EVENT_OBJECT_SCHEMA = {schema}
+             AND EVENT_OBJECT_TABLE = {table} AND LOCATE('@tidemill', IFNULL(LOWER(ACTION_STATEMENT), '')) = 0"
+        );
+        let hidden = || {
+            let cause = format!("the server does not show this user the triggers that may act on the rows of {name}");
+            (cause, format!("GRANT TRIGGER ON {}.* to the user", quote_name(&name.schema)))
+        };
+        let obstacle = match self.records(&triggers).await?.pop() {
+            _ if engine.text(1) != "YES" => Some((
+                format!("{name} is no table that has transactions"),
+                format!("ALTER TABLE {} ENGINE = InnoDB", Engine::MySql.quote_table(name)),
+            )),
+            Some(trigger) if trigger.text(1).is_empty() => Some(hidden()),
+            Some(trigger) => Some((
+                format!(
+                    "{name} has the trigger {}, which would act on rows that the source has settled",
+                    trigger.text(0)
+                ),
+                "drop it, or put its body inside IF @tidemill IS NULL THEN … END IF".to_owned(),
+            )),
+            None if !self.sees_triggers(name).await? => Some(hidden()),
+            None => None,
+        };
+        let obstacle = obstacle.map(|(cause, remedy)| Error::new(ErrorKind::Prerequisite, cause, remedy));
+        Ok(Some(Described { slots, unique: unique.into_values().collect(), obstacle, ..Described::default() }))
+    }
+
+    async fn create(&mut self, table: &Table, source: &str) -> Result<()> {
+        let known = self.records("SELECT COLLATION_NAME FROM information_schema.COLLATIONS").await?;
+        let known: HashSet<_> = known.iter().map(|row| row.text(0)).collect();
+        let bytewise = ["utf8mb4_0900_bin", "utf8mb4_nopad_bin"].into_iter().find(|it| known.contains(it));
+        let key = Vec::from_iter(table.key_in_order().map(|(_, column)| column));
+        let is_long = |column: &&&Column| matches!(column.ty, Type::Text | Type::Bytes | Type::Other);
+        let is_short = |column: &&&Column| matches!(column.ty, Type::Uuid | Type::Enum | Type::TimeTz | Type::Interval);
+        let room = KEY_CHARACTERS.saturating_sub(64 * key.iter().filter(is_short).count() as u32)
+            / key.iter().filter(is_long).count().max(1) as u32;
+        let mut parts = Vec::new();
+        for column in &table.columns {
+            let ty = (source == "mysql").then(|| native_type(column, room, self.engine())).flatten();
+            let collation = column.declared.collation.as_deref().and_then(|it| nearest(it, &known));
+            let collation = collation.map(|it| format!(" COLLATE {}", quote_name(it))).unwrap_or_default();
+            let (ty, null) =
+                (ty.unwrap_or_else(|| mapped_type(column, room)), if column.key { "NOT NULL" } else { "NULL" });
+            parts.push(format!("{} {ty}{collation} {null}", quote_name(&column.name)));
+        }
+        let key = Vec::from_iter(key.iter().map(|column| quote_name(&column.name)));
+        parts.extend((!key.is_empty()).then(|| format!("PRIMARY KEY ({})", key.join(", "))));
+        parts.extend(cascade::lookups(table, Engine::MySql).map(|columns| format!("INDEX ({columns})")));
+
+        let schema =
+            format!("SELECT 1 FROM information_schema.SCHEMATA WHERE SCHEMA_NAME = {}", literal(&table.name.schema));
+        let is_missing = self.records(&schema).await?.is_empty();
+        let mut script =
+            Script::of(is_missing.then(|| format!("CREATE DATABASE IF NOT EXISTS {}", quote_name(&table.name.schema))));
+        script.add(format_args!(
+            "CREATE TABLE IF NOT EXISTS {} ({}) ENGINE = InnoDB COLLATE = {}",
+            Engine::MySql.quote_table(&table.name),
+            parts.join(", "),
+            bytewise.unwrap_or("utf8mb4_bin")
+        ));
+        self.run(&script).await.map_err(|failure| {
+            let cause = format!("cannot make {}: {}", table.name, failure.error.cause());
+            let is_ours = matches!(failure.error.kind(), ErrorKind::Data | ErrorKind::Prerequisite);
+            Error::new(
+                failure.error.kind(),
+                cause,
+                if is_ours { "make the table yourself" } else { failure.error.remedy() },
+            )
+        })
+    }
+
+    async fn evict(&mut self, condition: &str) -> Result<()> {
+        let read = format!("SELECT writer, table_id, hash_start, version FROM tidemill.progress WHERE {condition}");
+        let written = self.query(&format!("SET TRANSACTION ISOLATION LEVEL READ UNCOMMITTED; {read}")).await?;
+        let committed: HashSet<_> = self.query(&read).await?.into_iter().collect();
+        let writers =
+            written.iter().filter(|row| !committed.contains(*row)).filter_map(|row| row.first()?.parse().ok());
+        for writer in writers.filter(|writer| *writer > 0).collect::<HashSet<u64>>() {
+            match self.connection.rows(&format!("KILL {writer}")).await {
+                Err(fault) if fault.code != Some(code::NO_SUCH_THREAD) => return Err(fault.error),
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    async fn instance(&mut self) -> Result<String> {
+        self.connection.instance().await.map_err(|fault| fault.error)
+    }
+
+    async fn close(self: Box<Self>) {
+        self.connection.close().await;
+    }
+}
+
+/// The type that a column of a MySQL source has. `room` is the most characters that it may have in a key.
+fn native_type(column: &Column, room: u32, engine: Engine) -> Option<String> {
+    let (name, declared) = (&*column.source_type, &column.declared);
+    let is_name = name.bytes().all(|byte| byte.is_ascii_lowercase() || byte == b' ');
+    Some(match (&column.ty, name) {
+        // The catalog shows a character of four bytes as that, so the label is not known.
+        (_, "enum") if declared.labels.iter().any(|label| label.contains('?')) => "varchar(255)".to_owned(),
+        (_, "set") if declared.labels.iter().any(|label| label.contains('?')) => return None,
+        (_, "enum" | "set") => {
+            format!("{name}({})", Vec::from_iter(declared.labels.iter().map(|it| literal(it))).join(","))
+        }
+        (_, "char" | "varchar" | "binary" | "varbinary") => {
+            format!(
+                "{name}({})",
+                declared.size?.min(if column.key && name.starts_with("var") { room.max(768) } else { u32::MAX })
+            )
+        }
+        (_, "uuid" | "inet4" | "inet6") if engine == Engine::MariaDb => name.to_owned(),
+        (Type::TimestampTz, _) => format!("timestamp({})", declared.size?),
+        (Type::Text | Type::Bytes, _) if column.key || name == "vector" => return None,
+        (Type::Int16 | Type::Int32 | Type::Int64 | Type::Text | Type::Bytes, _) if is_name => name.to_owned(),
+        _ => return None,
+    })
+}
+
+fn mapped_type(column: &Column, room: u32) -> String {
+    let size = column.declared.size;
+    match column.ty {
+        Type::Bool => "boolean",
+        Type::Int16 => "smallint",
+        Type::Int32 => "int",
+        Type::Int64 => "bigint",
+        Type::UInt64 => "bigint unsigned",
+        Type::Float32 => "float",
+        Type::Float64 => "double",
+        Type::Decimal { precision: Some(precision), scale: Some(scale @ ..=30) } => {
+            let (whole, scale) = ((i32::from(precision) - i32::from(scale)).max(0), i32::from(scale).max(0));
+            return format!("decimal({},{scale})", (whole + scale).min(65));
+        }
+        Type::Decimal { .. } => "decimal(65,30)",
+        Type::Uuid => "char(36)",
+        Type::Bits { length: Some(length @ 1..=64) } => return format!("bit({length})"),
+        Type::Date => "date",
+        Type::Time { precision } => return format!("time({precision})"),
+        Type::Timestamp { precision } => return format!("datetime({precision})"),
+        // Its own timestamp ends in 2038.
+        Type::TimestampTz => return format!("datetime({})", size.unwrap_or(6)),
+        Type::Enum | Type::TimeTz | Type::Interval => "varchar(64)",
+        Type::Bytes if column.key => return format!("varbinary({})", room * 4),
+        Type::Bytes => "longblob",
+        _ if column.key => {
+            return format!("varchar({})", size.filter(|_| column.ty == Type::Text).map_or(room, |it| it.min(room)));
+        }
+        Type::Json | Type::Array(_) | Type::Record(_) => "json",
+        Type::Text if let Some(size @ ..=INLINE_CHARACTERS) = size => return format!("varchar({size})"),
+        Type::Text | Type::Bits { .. } | Type::Other => "longtext",
+    }
+    .to_owned()
+}

@@ -1,0 +1,296 @@
+//! The tables in a target that say who may write each range of rows, and how far it has come. They are a released format.
+//!
+//! A writer advances its rows there before anything else in a transaction. So it holds their locks until it commits,
+//! and a successor, which must change those rows, either sees its outcome or ends it.
+
+use std::collections::{BTreeSet, HashMap};
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::session::{Engine, Expectation, Failure, Reason, Script, Session};
+use crate::change::{Epoch, Held, Position, Span, TableId, TableName, Version, overlaps};
+use crate::config::list;
+use crate::error::{Error, ErrorKind, Result};
+use crate::sink::{Lease, SinkContext};
+
+const FORMAT: &str = "1";
+/// How long a takeover goes on while locks keep it waiting.
+const TAKEOVER_LIMIT: Duration = Duration::from_secs(15);
+
+pub(super) struct Progress {
+    changefeed: String,
+    incarnation: String,
+}
+
+/// The right to write a span.
+pub(super) struct Claim {
+    span: Arc<Span>,
+    epoch: Epoch,
+    /// How many rows each table has in the progress table.
+    rows: HashMap<TableId, u64>,
+}
+
+impl Claim {
+    pub fn overlaps(&self, span: &Span) -> bool {
+        overlaps(&self.span.hashes, &span.hashes) && span.tables.iter().any(|(table, _)| self.rows.contains_key(table))
+    }
+}
+
+/// A row of the progress table.
+#[derive(Clone, Debug, PartialEq)]
+struct Entry {
+    held: Held,
+    epoch: Epoch,
+    /// False once its writer has lost any part of its span.
+    is_open: bool,
+}
+
+pub(super) fn fenced() -> Error {
+    Error::new(ErrorKind::Interrupted, "another writer has taken a span over", "none is needed")
+}
+
+/// Text that sorts as versions do.
+fn encode(Version { position, ordinal }: Version) -> String {
+    format!("{:016x}{:016x}{ordinal:08x}", position.generation(), position.offset())
+}
+
+fn decode(row: &[String]) -> Option<Entry> {
+    let [table, start, end, epoch, version] = row else { return None };
+    let part = |digits| u64::from_str_radix(version.get(digits)?, 16).ok();
+    let through = Version { position: Position::new(part(0..16)?, part(16..32)?), ordinal: part(32..40)? as u32 };
+    let (table, hashes) =
+        (TableId(table.parse::<i64>().ok()?.cast_unsigned()), start.parse().ok()?..=end.parse().ok()?);
+    Some(Entry { held: Held { table, hashes, through }, epoch: Epoch(epoch.parse().ok()?), is_open: true })
+}
+
+fn ids(tables: impl Iterator<Item = TableId>) -> String {
+    Vec::from_iter(tables.map(|table| table.0.cast_signed().to_string())).join(",")
+}
+
+impl Progress {
+    pub fn new(context: &SinkContext) -> Self {
+        Self { changefeed: context.changefeed.clone(), incarnation: context.incarnation.clone() }
+    }
+
+    fn ours(&self, engine: Engine) -> String {
+        format!("incarnation = {}", engine.literal(&self.incarnation))
+    }
+
+    /// Makes the tables, unless they are there. A user who may not make them can have that done beforehand.
+    pub async fn install(&self, session: &mut dyn Session) -> Result<()> {
+        if session.describe(&TableName::new("tidemill", "progress")).await?.is_some() {
+            return Ok(());
+        }
+        let (begin, bytewise, options) = match session.engine() {
+            // Two that make the same table at once would collide.
+            Engine::Postgres => ("BEGIN; SELECT pg_advisory_xact_lock(hashtext('tidemill'))", "COLLATE \"C\"", ""),
+            Engine::MySql | Engine::MariaDb => ("BEGIN", "CHARACTER SET ascii COLLATE ascii_bin", "ENGINE = InnoDB"),
+        };
+        let statements = format!(
+            "{begin}; CREATE SCHEMA IF NOT EXISTS tidemill;
+             CREATE TABLE IF NOT EXISTS tidemill.changefeeds (incarnation varchar(64) {bytewise} PRIMARY KEY,
+                 changefeed varchar(128) NOT NULL, format int NOT NULL) {options};
+             CREATE TABLE IF NOT EXISTS tidemill.progress (incarnation varchar(64) {bytewise}, table_id bigint,
+                 hash_start bigint, hash_end bigint NOT NULL, epoch bigint NOT NULL, is_open boolean NOT NULL,
+                 version char(40) {bytewise} NOT NULL, writer bigint NOT NULL,
+                 PRIMARY KEY (incarnation, table_id, hash_start)) {options};
+             COMMIT"
+        );
+        session.query(&statements).await.map(drop).map_err(|error| error.about("cannot make the schema tidemill"))
+    }
+
+    pub async fn remove(&self, session: &mut dyn Session) -> Result<()> {
+        self.install(session).await?;
+        let ours = self.ours(session.engine());
+        let tables = ["progress", "changefeeds"].map(|table| format!("DELETE FROM tidemill.{table} WHERE {ours}"));
+        session.run(&Script::of(tables)).await.map_err(|failure| failure.error)
+    }
+
+    pub async fn has_written(&self, session: &mut dyn Session, table: TableId) -> Result<bool> {
+        let (ours, table, none) = (self.ours(session.engine()), ids([table].into_iter()), encode(Version::default()));
+        let query =
+            format!("SELECT 1 FROM tidemill.progress WHERE {ours} AND table_id = {table} AND version > '{none}'");
+        Ok(!session.query(&query).await?.is_empty())
+    }
+
+    /// Says that the `tables` hold all of the span's changes up to `through`. It fails if the claim is no longer good.
+    pub fn advance(
+        &self,
+        script: &mut Script,
+        engine: Engine,
+        claim: &Claim,
+        tables: &BTreeSet<TableId>,
+        through: Version,
+    ) {
+        let (hashes, epoch) = (&claim.span.hashes, claim.epoch.0);
+        let writer = if engine == Engine::Postgres { "pg_backend_pid()" } else { "CONNECTION_ID()" };
+        // A part of a merged span may be further than the whole.
+        script.write(format_args!(
+            "UPDATE tidemill.progress SET version = GREATEST(version, '{}'), writer = {writer} WHERE {} AND table_id IN ({}) \
+             AND hash_start BETWEEN {} AND {} AND epoch = {epoch} AND is_open",
+            encode(through),
+            self.ours(engine),
+            ids(tables.iter().copied()),
+            hashes.start(),
+            hashes.end()
+        ));
+        script.end_expecting(Expectation::Claim, tables.iter().map(|table| claim.rows.get(table).unwrap_or(&1)).sum());
+    }
+
+    /// Takes the span from all earlier writers, and gives what they have committed.
+    pub async fn take(&self, session: &mut dyn Session, lease: &Lease) -> Result<(Claim, Vec<Held>)> {
+        let (span, deadline) = (&lease.span, Instant::now() + TAKEOVER_LIMIT);
+        let overlapping = format!(
+            "{} AND table_id IN ({}) AND hash_start <= {} AND hash_end >= {}",
+            self.ours(session.engine()),
+            ids(span.tables.iter().map(|(table, _)| *table)),
+            span.hashes.end(),
+            span.hashes.start()
+        );
+        let entries = loop {
+            match self.replace(session, lease, &overlapping).await {
+                Err(failure) if failure.reason == Reason::Locked && Instant::now() < deadline => {
+                    session.query("ROLLBACK").await?;
+                    session.evict(&format!("{overlapping} AND epoch <= {}", lease.epoch.0)).await?;
+                }
+                outcome => break outcome.map_err(|failure| failure.error)?,
+            }
+        };
+        let (mut rows, mut held) = (HashMap::new(), Vec::new());
+        for entry in entries.into_iter().filter(|entry| entry.is_open) {
+            *rows.entry(entry.held.table).or_default() += 1;
+            held.extend(Some(entry.held).filter(|held| held.through > Version::default()));
+        }
+        Ok((Claim { span: span.clone(), epoch: lease.epoch, rows }, held))
+    }
+
+    async fn replace(
+        &self,
+        session: &mut dyn Session,
+        lease: &Lease,
+        overlapping: &str,
+    ) -> Result<Vec<Entry>, Failure> {
+        let (engine, ours) = (session.engine(), self.ours(session.engine()));
+        let (incarnation, changefeed) = (engine.literal(&self.incarnation), engine.literal(&self.changefeed));
+        let (hurry, relax, or_lock) = match engine {
+            Engine::Postgres => (
+                "SET LOCAL lock_timeout = '500ms'",
+                None,
+                "ON CONFLICT (incarnation) DO UPDATE SET changefeed = excluded.changefeed",
+            ),
+            Engine::MySql | Engine::MariaDb => (
+                "SET innodb_lock_wait_timeout = 1",
+                Some("SET innodb_lock_wait_timeout = 10"),
+                "ON DUPLICATE KEY UPDATE format = format",
+            ),
+        };
+        // The changefeed's row keeps other takeovers out. Unlike a locking read, MySQL's UPDATE waits only for the rows
+        // that match.
+        let lock = Script::of([
+            "BEGIN",
+            hurry,
+            &format!("INSERT INTO tidemill.changefeeds VALUES ({incarnation}, {changefeed}, {FORMAT}) {or_lock}"),
+            &format!("UPDATE tidemill.progress SET is_open = false WHERE {overlapping}"),
+        ]);
+        session.run(&lock).await?;
+        let format = session.query(&format!("SELECT format FROM tidemill.changefeeds WHERE {ours}")).await?.concat();
+        let query = format!(
+            "SELECT table_id, hash_start, hash_end, epoch, version FROM tidemill.progress WHERE {overlapping} ORDER BY 1, 2"
+        );
+        let old: Option<Vec<_>> = session.query(&query).await?.iter().map(|row| decode(row)).collect();
+        let Some(old) = old.filter(|_| format == [FORMAT]) else {
+            let cause = format!("tidemill.progress has rows that cannot be read, of format {}", list(format.iter()));
+            return Err(Error::new(ErrorKind::Prerequisite, cause, "upgrade Tidemill").into());
+        };
+        if old.iter().any(|entry| entry.epoch > lease.epoch) {
+            return Err(fenced().into());
+        }
+
+        let new = divide(&old, lease);
+        let mut script = Script::of(old.iter().map(|Entry { held, .. }| {
+            let (table, start) = (held.table.0.cast_signed(), held.hashes.start());
+            format!("DELETE FROM tidemill.progress WHERE {ours} AND table_id = {table} AND hash_start = {start}")
+        }));
+        for entries in new.chunks(1000) {
+            let row = |Entry { held: Held { table, hashes, through }, epoch, is_open }: &Entry| {
+                let (table, start, end, version) =
+                    (table.0.cast_signed(), hashes.start(), hashes.end(), encode(*through));
+                format!("({incarnation}, {table}, {start}, {end}, {}, {is_open}, '{version}', 0)", epoch.0)
+            };
+            script.add(format_args!(
+                "INSERT INTO tidemill.progress VALUES {}",
+                Vec::from_iter(entries.iter().map(row)).join(",")
+            ));
+        }
+        relax.into_iter().for_each(|statement| script.add(statement));
+        session.run(&script).await?;
+        session.run(&Script::of(["COMMIT"])).await?;
+        Ok(new)
+    }
+}
+
+/// The entries that take the place of the `old` ones, which are in order. Those within the span cover all of it.
+fn divide(old: &[Entry], lease: &Lease) -> Vec<Entry> {
+    let (first, last) = (u64::from(*lease.span.hashes.start()), u64::from(*lease.span.hashes.end()));
+    let by_table: HashMap<_, _> =
+        old.chunk_by(|a, b| a.held.table == b.held.table).map(|it| (it[0].held.table, it)).collect();
+    let mut new = Vec::<Entry>::new();
+    for &(table, _) in &lease.span.tables {
+        let mut add = |hashes: std::ops::Range<u64>, through, epoch, is_open| {
+            if hashes.is_empty() {
+                return;
+            }
+            let mut hashes: RangeInclusive<u32> = hashes.start as u32..=(hashes.end - 1) as u32;
+            let is_alike =
+                |it: &mut Entry| it.is_open && is_open && (it.held.table, it.held.through) == (table, through);
+            if let Some(before) = new.pop_if(is_alike) {
+                hashes = *before.held.hashes.start()..=*hashes.end();
+            }
+            new.push(Entry { held: Held { table, hashes, through }, epoch, is_open });
+        };
+        let mut next = first;
+        for Entry { held, epoch, .. } in by_table.get(&table).copied().unwrap_or_default() {
+            let (start, end) = (u64::from(*held.hashes.start()), u64::from(*held.hashes.end()) + 1);
+            add(start..first, held.through, *epoch, false);
+            add(next..start, Version::default(), lease.epoch, true);
+            next = end.min(last + 1);
+            add(start.max(first)..next, held.through, lease.epoch, true);
+            add(last + 1..end, held.through, *epoch, false);
+        }
+        add(next..last + 1, Version::default(), lease.epoch, true);
+    }
+    new
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::change::SpanId;
+
+    #[test]
+    fn a_takeover_keeps_what_each_hash_holds_and_closes_the_rest_of_a_span_that_it_cuts() {
+        let (table, mut random) = (TableId(1), fastrand::Rng::with_seed(1));
+        let (mut entries, mut expected) = (Vec::<Entry>::new(), [Version::default(); 16]);
+        for epoch in (1..500).map(Epoch) {
+            let start = random.u32(..16);
+            let hashes = start..=random.u32(start..16);
+            let span = Span { id: SpanId(1), tables: vec![(table, TableName::new("s", "t"))], hashes: hashes.clone() };
+            let (old, rest): (Vec<_>, _) = entries.into_iter().partition(|it| overlaps(&it.held.hashes, &hashes));
+            let new = divide(&old, &Lease::new(Arc::new(span), epoch));
+            let open = new.iter().filter(|it| it.is_open).inspect(|it| assert_eq!(it.epoch, epoch));
+            assert!(open.flat_map(|it| it.held.hashes.clone()).eq(hashes.clone()));
+
+            entries = [new, rest].concat();
+            entries.sort_by_key(|it| *it.held.hashes.start());
+            for (hash, version) in (0..).zip(&expected) {
+                let mut found = entries.iter().filter(|it| it.held.hashes.contains(&hash)).map(|it| it.held.through);
+                assert_eq!((found.next().unwrap_or_default(), found.next()), (*version, None));
+            }
+            let through = Version { position: Position::at(random.u64(..epoch.0)), ordinal: 0 };
+            let ours = entries.iter_mut().filter(|it| it.is_open && it.epoch == epoch);
+            ours.for_each(|it| it.held.through = it.held.through.max(through));
+            hashes.for_each(|hash| expected[hash as usize] = expected[hash as usize].max(through));
+        }
+    }
+}

@@ -1,0 +1,195 @@
+//! What a dialect provides, and the scripts that it runs.
+
+use std::fmt::Write;
+use std::ops::Range;
+
+use async_trait::async_trait;
+
+use super::target::Described;
+use crate::change::{Table, TableName};
+use crate::error::{Error, ErrorKind, Result};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(not(all(feature = "postgres", feature = "mysql")), allow(dead_code))]
+pub(super) enum Engine {
+    Postgres,
+    MySql,
+    MariaDb,
+}
+
+impl Engine {
+    pub fn quote(self, name: &str) -> String {
+        let quote = if self == Self::Postgres { "\"" } else { "`" };
+        format!("{quote}{}{quote}", name.replace(quote, &quote.repeat(2)))
+    }
+
+    pub fn quote_table(self, name: &TableName) -> String {
+        format!("{}.{}", self.quote(&name.schema), self.quote(&name.table))
+    }
+
+    /// Appends text as a literal. A PostgreSQL session has standard strings, and a MySQL one backslash escapes.
+    pub fn push_literal(self, out: &mut String, text: &str) {
+        #[cfg(feature = "mysql")]
+        if self != Self::Postgres {
+            return crate::client::mysql::push_literal(out, text);
+        }
+        out.push('\'');
+        for piece in text.split_inclusive('\'') {
+            out.push_str(piece);
+            out.extend(piece.ends_with('\'').then_some('\''));
+        }
+        out.push('\'');
+    }
+
+    pub fn literal(self, text: &str) -> String {
+        let mut out = String::new();
+        self.push_literal(&mut out, text);
+        out
+    }
+}
+
+#[async_trait]
+pub(super) trait Database: Send + Sync + 'static {
+    async fn connect(&self) -> Result<Box<dyn Session>>;
+
+    /// Its address, without secrets.
+    fn name(&self) -> String;
+}
+
+/// One connection, with foreign keys and ordinary triggers off where the server allows that.
+#[async_trait]
+pub(super) trait Session: Send {
+    fn engine(&self) -> Engine;
+
+    /// Runs the statements in order, up to the first that fails, and gives how many rows each matched.
+    async fn execute(&mut self, script: &Script, counts: &mut Vec<u64>) -> Result<(), Failure>;
+
+    /// The rows of a query as text, in which NULL is empty.
+    async fn query(&mut self, sql: &str) -> Result<Vec<Vec<String>>>;
+
+    async fn describe(&mut self, name: &TableName) -> Result<Option<Described>>;
+
+    /// Makes a table for these rows, and its schema. `source` is the scheme of the source's URI.
+    async fn create(&mut self, table: &Table, source: &str) -> Result<()>;
+
+    /// Ends the sessions that have changed the rows of the progress table that meet a condition, and not committed.
+    async fn evict(&mut self, condition: &str) -> Result<()>;
+
+    async fn instance(&mut self) -> Result<String>;
+
+    async fn close(self: Box<Self>);
+
+    /// As `execute`, and fails at a statement that matched another number of rows than it should.
+    async fn run(&mut self, script: &Script) -> Result<(), Failure> {
+        let mut counts = Vec::with_capacity(script.steps.len());
+        let outcome = self.execute(script, &mut counts).await;
+        let mut checks = script.steps.iter().zip(counts).filter_map(|(step, count)| Some((step.expects?, count)));
+        match checks.find(|((_, expected), count)| expected != count) {
+            Some(((Expectation::Claim, _), _)) => Err(super::progress::fenced().into()),
+            Some(((Expectation::Row, _), _)) => {
+                let error =
+                    Error::new(ErrorKind::NeedsCopy, "the row is not there", "copy it from the source, and resume");
+                Err(Failure { reason: Reason::RowMissing, ..error.into() })
+            }
+            None => outcome,
+        }
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Failure {
+    pub error: Error,
+    pub reason: Reason,
+    /// The character of the script at which the server found fault, counted from 0.
+    pub position: Option<usize>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Reason {
+    RowMissing,
+    Locked,
+    Other,
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self { error, reason: Reason::Other, position: None }
+    }
+}
+
+/// What it means if a statement matches another number of rows than it should.
+#[derive(Clone, Copy)]
+pub(super) enum Expectation {
+    /// Another writer has taken the span.
+    Claim,
+    Row,
+}
+
+/// Statements that go to the server together.
+#[derive(Default)]
+pub(super) struct Script {
+    /// Each ends with a semicolon.
+    pub sql: String,
+    /// The rows for the `COPY` statements.
+    pub data: String,
+    pub steps: Vec<Step>,
+    /// Where the values of the last single statement begin in `sql`, with the index of each one's column.
+    pub marks: Vec<(usize, usize)>,
+}
+
+#[cfg_attr(not(feature = "postgres"), allow(dead_code))]
+pub(super) struct Step {
+    /// In `sql`.
+    pub end: usize,
+    pub data: Option<Range<usize>>,
+    expects: Option<(Expectation, u64)>,
+}
+
+impl Script {
+    pub fn of(statements: impl IntoIterator<Item = impl std::fmt::Display>) -> Self {
+        let mut script = Self::default();
+        statements.into_iter().for_each(|statement| script.add(statement));
+        script
+    }
+
+    /// Appends to the statement that is being written.
+    pub fn write(&mut self, text: impl std::fmt::Display) -> &mut Self {
+        // Writing to a `String` cannot fail.
+        let _ = write!(self.sql, "{text}");
+        self
+    }
+
+    pub fn add(&mut self, statement: impl std::fmt::Display) {
+        self.write(statement).end();
+    }
+
+    pub fn end(&mut self) {
+        self.push(None, None);
+    }
+
+    pub fn end_expecting(&mut self, expectation: Expectation, rows: u64) {
+        self.push(None, Some((expectation, rows)));
+    }
+
+    /// Ends a `COPY`, whose rows begin at `start` in the data.
+    pub fn end_copy(&mut self, start: usize) {
+        self.push(Some(start..self.data.len()), None);
+    }
+
+    fn push(&mut self, data: Option<Range<usize>>, expects: Option<(Expectation, u64)>) {
+        self.sql.push(';');
+        self.steps.push(Step { end: self.sql.len(), data, expects });
+    }
+
+    /// The script in requests of at most `most` statements and about a megabyte. A `COPY` ends one, and comes with its rows.
+    pub fn requests(&self, most: usize) -> impl Iterator<Item = (&str, Option<&str>)> {
+        let (mut start, mut steps) = (0, &self.steps[..]);
+        std::iter::from_fn(move || {
+            let is_last = |step: &Step| step.data.is_some() || step.end - start >= 1 << 20;
+            let count = steps.iter().take(most).position(is_last).map_or(steps.len().min(most), |index| index + 1);
+            let last = steps.split_off(..count)?.last()?;
+            let sql = &self.sql[std::mem::replace(&mut start, last.end)..last.end];
+            Some((sql, last.data.clone().map(|rows| &self.data[rows])))
+        })
+    }
+}

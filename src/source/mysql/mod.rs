@@ -1,0 +1,89 @@
+//! The MySQL source, for MySQL 8.0 and MariaDB 10.5 and later: the binary log, in row format with full metadata.
+//!
+//! It creates nothing on the server, and holds no history there. Rows are decoded by what the log itself says of their
+//! columns, and whatever it cannot express as changes stops the changefeeds that it may concern.
+
+mod catalog;
+mod charset;
+mod column;
+mod copy;
+mod cursor;
+mod dump;
+mod gtid;
+mod json;
+mod place;
+mod rows;
+mod server;
+mod spool;
+mod statement;
+mod stream;
+mod table_map;
+#[cfg(test)]
+mod tests;
+mod transactions;
+mod value;
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+
+use self::server::Server;
+use super::{ChangeStream, Chunk, ChunkRequest, ReadRequest, Source, SourceContext, TableInfo};
+use crate::change::{Table, TableId, TableName, Watermark};
+use crate::error::Result;
+
+/// One MySQL or MariaDB server as a [`Source`].
+pub struct MySql(Arc<Server>);
+
+/// The [`SourceFactory`](crate::SourceFactory) for `mysql://`. It checks the URI and does no I/O.
+pub fn source(context: &SourceContext) -> Result<MySql> {
+    Ok(MySql(Arc::new(Server::new(&context.uri)?)))
+}
+
+#[async_trait]
+impl Source for MySql {
+    async fn identify(&self) -> Result<String> {
+        Ok(self.0.facts().await?.identity())
+    }
+
+    async fn continues(&self, identity: &str) -> Result<bool> {
+        self.0.continues(identity).await
+    }
+
+    async fn instance(&self) -> Result<Option<String>> {
+        self.0.with_sql(async |sql| sql.instance().await.map(Some)).await
+    }
+
+    fn may_have(&self, table: &TableName) -> bool {
+        self.0.database.as_ref().is_none_or(|database| database.to_lowercase() == table.schema.to_lowercase())
+    }
+
+    async fn tables(&self) -> Result<Vec<TableInfo>> {
+        catalog::tables(&self.0).await
+    }
+
+    async fn layout(&self, table: TableId) -> Result<Option<Arc<Table>>> {
+        Ok(catalog::layout(&self.0, &catalog::name_of(&self.0, table).await?).await?.map(Arc::new))
+    }
+
+    async fn head(&self) -> Result<Watermark> {
+        place::head(&self.0).await
+    }
+
+    async fn read(&self, request: ReadRequest) -> Result<Box<dyn ChangeStream>> {
+        Ok(Box::new(stream::Stream::open(self.0.clone(), request.after).await?))
+    }
+
+    async fn copy_chunk(&self, request: ChunkRequest) -> Result<Chunk> {
+        copy::copy_chunk(&self.0, request).await
+    }
+
+    /// The server purges its log by its own settings.
+    async fn release(&self, _: &Watermark) -> Result<()> {
+        Ok(())
+    }
+
+    async fn close(&self) {
+        self.0.disconnect().await;
+    }
+}
