@@ -8,12 +8,12 @@ use crate::broker::{Count, Topics};
 use crate::consumer::{Consumer, Destination, Reading, Run};
 use crate::process::{Ended, Output, Process};
 use crate::report::{self, Spread, Target};
-use crate::server::{PUBLICATION, Server};
+use crate::server::{Engine, PUBLICATION, Server};
 use crate::workload::Workload;
 use crate::{Options, Result};
 
 /// A slot that is only peeked at.
-const CENSUS: &str = "census";
+pub const CENSUS: &str = "census";
 
 /// A row of the table.
 #[derive(Clone, Copy, PartialEq)]
@@ -39,28 +39,31 @@ struct Summary {
 }
 
 pub fn measure(server: &Server, workload: Workload, destination: Destination, options: &Options) -> Result {
-    let (candidates, title) = match destination {
-        Destination::Nowhere => (Consumer::value_variants(), workload.title().to_owned()),
-        Destination::Kafka => {
-            (&[Consumer::Tidemill, Consumer::Debezium][..], format!("{}, to Kafka", workload.title()))
-        }
+    use Consumer::{Debezium, Host, Recvlogical, Stdout, Tidemill};
+    let (candidates, route): (&[_], _) = match (server.engine, destination) {
+        (Engine::Postgres, Destination::Nowhere) => (&[Tidemill, Stdout, Host, Recvlogical, Debezium], ""),
+        (Engine::MySql, Destination::Nowhere) => (&[Tidemill, Debezium], ", from MySQL"),
+        (_, Destination::Kafka) => (&[Tidemill, Debezium], ", to Kafka"),
     };
+    let (title, is_postgres) = (format!("{}{route}", workload.title()), server.engine == Engine::Postgres);
     let (consumers, rows) = (options.chosen(candidates), workload.rows());
     eprintln!("{title}: writing {rows} rows");
     workload.create(server)?;
-    server.publish()?;
+    if is_postgres {
+        server.publish()?;
+        server.create_slot(CENSUS)?;
+    }
     // The consumers take turns, so that a drift in the machine's speed falls on all alike.
     let runs = (1..=options.runs)
         .flat_map(|number| consumers.iter().map(move |&consumer| Run::reserve(server, consumer, destination, number)))
         .collect::<Result<Vec<_>>>()?;
-    server.create_slot(CENSUS)?;
     workload.write(server)?;
-    let end = census(server, rows)?;
+    let end = is_postgres.then(|| census(server, rows)).transpose()?;
     server.settle()?;
 
     let mut samples = Vec::new();
     for run in runs {
-        let mut command = run.command(Reading { task: workload.host_task(), rows, end: Some(&end) })?;
+        let mut command = run.command(Reading { task: workload.host_task(), rows, end: end.as_deref() })?;
         let output = if run.consumer == Consumer::Stdout { Output::Discard } else { Output::Keep };
         let ended = Process::start(&mut command, output)?.wait()?;
         run.check(&ended, rows)?;
@@ -77,12 +80,12 @@ pub fn measure(server: &Server, workload: Workload, destination: Destination, op
     }
     report::heading(server, &title, rows, options.runs)?;
     print_figures(&samples, destination);
-    print_targets(&samples, workload, destination);
+    print_targets(&samples, server.engine, workload, destination);
     Ok(())
 }
 
 /// Checks that the log holds `rows` changes, and gives the LSN of their end. It also warms the cache for the first run.
-fn census(server: &Server, rows: u64) -> Result<String> {
+pub fn census(server: &Server, rows: u64) -> Result<String> {
     let found = server.sql(&format!(
         "SELECT count(*) FILTER (WHERE chr(get_byte(data, 0)) IN ('I', 'U', 'D')), max(lsn)
         FROM pg_logical_slot_peek_binary_changes(
@@ -128,15 +131,17 @@ fn print_figures(samples: &[Sample], destination: Destination) {
     report::table(&["Consumer", "Rows/s", "CPU s per million rows", "Peak RSS, MiB"], rows);
 }
 
-fn print_targets(samples: &[Sample], workload: Workload, destination: Destination) {
+fn print_targets(samples: &[Sample], engine: Engine, workload: Workload, destination: Destination) {
     let Some(ours) = summarize(samples, Line::Whole(Consumer::Tidemill)) else { return };
     let recvlogical = summarize(samples, Line::Whole(Consumer::Recvlogical));
     let debezium = summarize(samples, Line::WarmDebezium);
     let rate_over = |peer: Summary| ours.rows_per_second.median / peer.rows_per_second.median;
     let cpu_over = |peer: Summary| ours.cpu_seconds_per_million_rows.median / peer.cpu_seconds_per_million_rows.median;
-    let lead = match (workload, destination) {
-        (Workload::Bulk { .. }, Destination::Nowhere) => 3.0,
-        (Workload::Oltp { .. }, _) | (_, Destination::Kafka) => 2.0,
+    let lead = match (engine, workload, destination) {
+        (Engine::MySql, Workload::Bulk { .. }, _) => 10.0,
+        (Engine::MySql, Workload::Oltp { .. }, _) => 5.0,
+        (_, Workload::Bulk { .. }, Destination::Nowhere) => 3.0,
+        (_, Workload::Oltp { .. }, _) | (_, _, Destination::Kafka) => 2.0,
     };
     let rates = [
         recvlogical.map(|peer| Target::AtLeast(1.5).judge("Rows/s ÷ `pg_recvlogical`'s", rate_over(peer))),
@@ -146,5 +151,6 @@ fn print_targets(samples: &[Sample], workload: Workload, destination: Destinatio
         debezium.map(|peer| Target::AtMost(0.1).judge("CPU per row ÷ warm Debezium's", cpu_over(peer))),
         Some(Target::AtMost(64.0).judge("Peak RSS in the worst run, MiB", ours.peak_rss_mib.most)),
     ];
-    report::targets(rates.into_iter().chain(costs.into_iter().filter(|_| destination == Destination::Nowhere)));
+    let has_cost_targets = (engine, destination) == (Engine::Postgres, Destination::Nowhere);
+    report::targets(rates.into_iter().chain(costs.into_iter().filter(|_| has_cost_targets)));
 }

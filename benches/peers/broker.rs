@@ -33,8 +33,8 @@ pub struct Count {
 
 impl Topics {
     pub fn create(server: &Server, prefix: &str) -> Result<Self> {
-        let tables = server.sql("SELECT tablename FROM pg_tables WHERE schemaname = 'public'")?;
-        let names = tables.lines().map(|table| format!("{prefix}.public.{table}")).collect();
+        let tables = server.tables()?;
+        let names = tables.iter().map(|table| format!("{prefix}.public.{table}")).collect();
         let topics = Self { brokers: address()?, names };
         // Without a delay, a run's files are gone before the next run needs the page cache.
         let new = |name| NewTopic::new(name, PARTITIONS, TopicReplication::Fixed(1)).set("file.delete.delay.ms", "0");

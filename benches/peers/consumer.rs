@@ -1,4 +1,4 @@
-//! The programs under measurement. Each run of each has a slot of its own, made before the changes that it reads.
+//! The programs under measurement. Each run of each has its own place in the log, taken before the changes that it reads.
 //!
 //! All but `pg_recvlogical` end their standard error with `N changes delivered`. On standard output:
 //! - after a backlog, Debezium prints the rows, nanoseconds and CPU nanoseconds of its second half;
@@ -14,6 +14,7 @@ use crate::process::{self, Ended};
 use crate::server::{PUBLICATION, Server};
 use crate::{Result, debezium, host, name};
 
+const NOT_A_PROGRAM: &str = "native replication runs inside its target";
 const STDOUT: &str = "stdout://";
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -29,6 +30,8 @@ pub enum Consumer {
     Recvlogical,
     /// The Debezium embedded engine
     Debezium,
+    /// A PostgreSQL subscription, or a MySQL replica
+    Native,
 }
 
 impl Consumer {
@@ -40,6 +43,7 @@ impl Consumer {
             Self::Host => "Tidemill in a host program",
             Self::Recvlogical => "`pg_recvlogical`",
             Self::Debezium => "Debezium",
+            Self::Native => "Native replication",
         }
     }
 }
@@ -70,7 +74,7 @@ pub struct Run<'a> {
 }
 
 impl<'a> Run<'a> {
-    /// Makes the slot: the run will read what is committed from now on.
+    /// Takes the place: the run will read what is committed from now on.
     pub fn reserve(server: &'a Server, consumer: Consumer, destination: Destination, number: u32) -> Result<Self> {
         let name = format!("{}_{number}", name(consumer));
         let topics = (destination == Destination::Kafka).then(|| Topics::create(server, &name)).transpose()?;
@@ -80,7 +84,8 @@ impl<'a> Run<'a> {
             Consumer::Stdout => drop(process::run(&mut run.binary(STDOUT))?),
             Consumer::Host => drop(process::run(&mut run.host(host::Task::Subscribe, 0)?)?),
             Consumer::Recvlogical => server.create_slot(&run.name)?,
-            Consumer::Debezium => debezium::classpath().and_then(|_| server.create_slot(&run.name))?,
+            Consumer::Debezium => debezium::reserve(server, &run.name)?,
+            Consumer::Native => return Err(NOT_A_PROGRAM.into()),
         }
         Ok(run)
     }
@@ -95,6 +100,7 @@ impl<'a> Run<'a> {
                 let goal = if task == host::Task::Latency { debezium::Goal::Latency } else { debezium::Goal::Backlog };
                 debezium::command(self.server, &self.name, goal, rows, self.brokers())
             }
+            Consumer::Native => Err(NOT_A_PROGRAM.into()),
         }
     }
 
@@ -104,13 +110,7 @@ impl<'a> Run<'a> {
         if self.consumer == Consumer::Recvlogical {
             return Ok(());
         }
-        let counted = ended.stderr.lines().last().and_then(|line| line.split_once(" changes delivered"));
-        let delivered = counted.and_then(|(before, _)| before.split_whitespace().last()?.parse().ok());
-        if delivered == Some(rows) {
-            Ok(())
-        } else {
-            Err(format!("{} should have delivered {rows} changes, but said:\n{}", self.name, ended.stderr).into())
-        }
+        check_delivered(&self.name, ended, rows)
     }
 
     fn brokers(&self) -> Option<&str> {
@@ -123,10 +123,7 @@ impl<'a> Run<'a> {
     }
 
     fn binary(&self, sink: &str) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_tidemill"));
-        command.args(["run", "--source-uri", &self.server.uri, "--sink-uri", sink, "--snapshot", "never"]);
-        command.args(["--until-caught-up", "--data-dir"]).arg(self.server.scratch.join(&self.name));
-        command
+        tidemill(self.server, &self.name, sink)
     }
 
     fn host(&self, task: host::Task, rows: u64) -> Result<Command> {
@@ -148,5 +145,23 @@ impl<'a> Run<'a> {
             "/dev/null",
         ]);
         command
+    }
+}
+
+/// The binary, which carries what has been committed since its last run under this name.
+pub fn tidemill(source: &Server, name: &str, sink: &str) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_tidemill"));
+    command.args(["run", "--source-uri", &source.uri_for_tidemill(), "--sink-uri", sink, "--snapshot", "never"]);
+    command.args(["--until-caught-up", "--data-dir"]).arg(source.scratch.join(name));
+    command
+}
+
+pub fn check_delivered(name: &str, ended: &Ended, rows: u64) -> Result {
+    let counted = ended.stderr.lines().last().and_then(|line| line.split_once(" changes delivered"));
+    let delivered = counted.and_then(|(before, _)| before.split_whitespace().last()?.parse().ok());
+    if delivered == Some(rows) {
+        Ok(())
+    } else {
+        Err(format!("{name} should have delivered {rows} changes, but said:\n{}", ended.stderr).into())
     }
 }

@@ -3,8 +3,8 @@
 use std::process::Command;
 use std::sync::OnceLock;
 
-use crate::server::{PUBLICATION, Server};
-use crate::{HERE, Result};
+use crate::server::{Engine, PUBLICATION, Server};
+use crate::{HERE, Result, process};
 
 const JVM_FLAGS: [&str; 4] =
     ["-XX:+UseParallelGC", "-Xms1g", "-Xmx1g", "-Dorg.slf4j.simpleLogger.defaultLogLevel=warn"];
@@ -12,6 +12,8 @@ const JVM_FLAGS: [&str; 4] =
 /// What the engine is tuned for.
 #[derive(Clone, Copy)]
 pub enum Goal {
+    /// Only to note its place in MySQL's log, and the tables' definitions there.
+    Mark,
     Backlog,
     Latency,
 }
@@ -30,10 +32,20 @@ pub fn classpath() -> Result<&'static str> {
     Ok(CLASSPATH.get_or_init(|| String::from_utf8_lossy(&built.stdout).trim().to_owned()))
 }
 
-/// The command that reads `rows` rows from an existing slot. With `brokers` it sends them to topics that start with
+/// Holds a place in the log under the name `slot`: a slot on PostgreSQL, and the engine's own files on MySQL.
+pub fn reserve(server: &Server, slot: &str) -> Result {
+    classpath()?;
+    match server.engine {
+        Engine::Postgres => server.create_slot(slot),
+        Engine::MySql => process::run(&mut command(server, slot, Goal::Mark, 0, None)?).map(drop),
+    }
+}
+
+/// The command that reads `rows` rows from a reserved place. With `brokers` it sends them to topics that start with
 /// the slot's name.
 pub fn command(server: &Server, slot: &str, goal: Goal, rows: u64, brokers: Option<&str>) -> Result<Command> {
     let (mode, batch, queue, poll_ms) = match goal {
+        Goal::Mark => ("mark", 2048, 8192, 10),
         Goal::Backlog => ("backlog", 8192, 32768, 10),
         Goal::Latency => ("latency", 2048, 8192, 1),
     };

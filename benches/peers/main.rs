@@ -1,6 +1,6 @@
-//! Tidemill against `pg_recvlogical` and the Debezium embedded engine; `docs/benchmarks.md` gives the method.
+//! Tidemill against `pg_recvlogical`, Debezium and native replication; `docs/benchmarks.md` gives the method.
 //!
-//! This file owns the command line. The program runs itself in two more roles: once for each trial, beside a server
+//! This file owns the command line. The program runs itself in two more roles: once for each trial, beside servers
 //! of that trial's own, and as the host program that embeds Tidemill. A wrong row count fails it; a time never does.
 
 mod backlog;
@@ -11,7 +11,10 @@ mod debezium;
 mod host;
 mod latency;
 mod moves;
+mod mysql;
+mod native;
 mod process;
+mod replication;
 mod report;
 mod server;
 mod topic;
@@ -42,41 +45,44 @@ enum Part {
     Moves,
     /// Both backlogs, into Kafka
     Kafka,
+    /// Both backlogs, from MySQL
+    Mysql,
+    /// Both backlogs, into another PostgreSQL
+    PostgresToPostgres,
+    /// Both backlogs, from MySQL into another
+    MysqlToMysql,
 }
 
-/// What is measured on one server.
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
-enum Trial {
+enum Backlog {
     W1,
     W2,
-    Latency,
-    Moves,
-    KafkaW1,
-    KafkaW2,
 }
 
 impl Part {
-    fn trials(self) -> &'static [Trial] {
+    /// The backlog of each of its trials. A trial is what is measured on one set of servers.
+    fn trials(self, options: &Options) -> Vec<Backlog> {
         match self {
-            Self::W1 => &[Trial::W1],
-            Self::W2 => &[Trial::W2],
-            Self::Latency => &[Trial::Latency],
-            Self::Moves => &[Trial::Moves],
-            Self::Kafka => &[Trial::KafkaW1, Trial::KafkaW2],
+            Self::W1 | Self::Latency | Self::Moves => vec![Backlog::W1],
+            Self::W2 => vec![Backlog::W2],
+            Self::Kafka | Self::Mysql | Self::PostgresToPostgres | Self::MysqlToMysql => options.backlogs.clone(),
         }
     }
 }
 
-/// Measures Tidemill and its peers on the same PostgreSQL changes, and prints Markdown.
+/// Measures Tidemill and its peers on the same changes, and prints Markdown.
 #[derive(Parser)]
 #[command(bin_name = "cargo bench --bench peers --")]
 struct Options {
     /// What to measure
-    #[arg(default_values = ["w1", "w2", "latency", "moves", "kafka"])]
+    #[arg(default_values = ["w1", "w2", "latency", "moves", "kafka", "mysql", "postgres-to-postgres", "mysql-to-mysql"])]
     parts: Vec<Part>,
     /// Whom to measure
-    #[arg(long, value_delimiter = ',', default_value = "tidemill,stdout,host,pg_recvlogical,debezium")]
+    #[arg(long, value_delimiter = ',', default_value = "tidemill,stdout,host,pg_recvlogical,debezium,native")]
     peers: Vec<Consumer>,
+    /// Which backlogs, in the parts that have both
+    #[arg(long, value_delimiter = ',', default_value = "w1,w2")]
+    backlogs: Vec<Backlog>,
     /// Runs of each peer
     // Each run of each peer takes one of the server's 100 slots.
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..=15))]
@@ -90,9 +96,11 @@ struct Options {
     /// Given by `cargo bench`, and not by `cargo test --all-targets`
     #[arg(long, hide = true)]
     bench: bool,
-    /// The one trial to measure on the server that is already running
+    /// The one trial to measure on the servers that are already running
+    #[arg(long, hide = true, requires = "served_backlog")]
+    served: Option<Part>,
     #[arg(long, hide = true)]
-    served: Option<Trial>,
+    served_backlog: Option<Backlog>,
 }
 
 impl Options {
@@ -115,28 +123,32 @@ fn name(value: impl ValueEnum) -> String {
     value.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
 }
 
-fn measure(trial: Trial, options: &Options) -> Result {
-    let server = Server::from_env()?;
-    let backlog = |workload, destination| backlog::measure(&server, workload, destination, options);
-    match trial {
-        Trial::W1 => backlog(Workload::bulk(options), Destination::Nowhere),
-        Trial::W2 => backlog(Workload::oltp(options), Destination::Nowhere),
-        Trial::KafkaW1 => backlog(Workload::bulk(options), Destination::Kafka),
-        Trial::KafkaW2 => backlog(Workload::oltp(options), Destination::Kafka),
-        Trial::Moves => moves::measure(&server, options),
-        Trial::Latency => latency::measure(&server, options),
+fn measure(part: Part, backlog: Backlog, options: &Options) -> Result {
+    let server = Server::source()?;
+    let workload = if backlog == Backlog::W1 { Workload::bulk(options) } else { Workload::oltp(options) };
+    match part {
+        Part::W1 | Part::W2 | Part::Mysql => backlog::measure(&server, workload, Destination::Nowhere, options),
+        Part::Kafka => backlog::measure(&server, workload, Destination::Kafka, options),
+        Part::PostgresToPostgres | Part::MysqlToMysql => {
+            replication::measure(&server, &Server::target()?, workload, options)
+        }
+        Part::Moves => moves::measure(&server, options),
+        Part::Latency => latency::measure(&server, options),
     }
 }
 
-fn serve(trial: Trial) -> Result {
-    let status = Command::new(format!("{HERE}/with-server"))
-        .args(matches!(trial, Trial::W2 | Trial::KafkaW2).then_some("--sysbench"))
-        .args(matches!(trial, Trial::Moves | Trial::KafkaW1 | Trial::KafkaW2).then_some("--kafka"))
-        .arg(std::env::current_exe()?)
-        .args(["--served", &name(trial)])
-        .args(std::env::args_os().skip(1))
-        .status()?;
-    if status.success() { Ok(()) } else { Err(format!("{} was not measured", name(trial)).into()) }
+fn serve(part: Part, backlog: Backlog) -> Result {
+    let script = format!("{HERE}/with-server");
+    let engine = matches!(part, Part::Mysql | Part::MysqlToMysql).then_some("--mysql");
+    let mut command = Command::new(&script);
+    command.args(engine).args((backlog == Backlog::W2).then_some("--sysbench"));
+    command.args(matches!(part, Part::Moves | Part::Kafka).then_some("--kafka"));
+    if matches!(part, Part::PostgresToPostgres | Part::MysqlToMysql) {
+        command.arg(&script).args(engine).arg("--target");
+    }
+    command.arg(std::env::current_exe()?).args(["--served", &name(part), "--served-backlog", &name(backlog)]);
+    let status = command.args(std::env::args_os().skip(1)).status()?;
+    if status.success() { Ok(()) } else { Err(format!("{} was not measured", name(part)).into()) }
 }
 
 fn run() -> Result {
@@ -144,9 +156,12 @@ fn run() -> Result {
         return host::run(host::Job::parse_from(std::env::args().skip(1)));
     }
     let options = Options::parse();
-    match options.served {
-        Some(trial) => measure(trial, &options),
-        None if options.bench => options.parts.iter().flat_map(|part| part.trials()).copied().try_for_each(serve),
+    match options.served.zip(options.served_backlog) {
+        Some((part, backlog)) => measure(part, backlog, &options),
+        None if options.bench => options
+            .parts
+            .iter()
+            .try_for_each(|&part| part.trials(&options).into_iter().try_for_each(|backlog| serve(part, backlog))),
         None => {
             eprintln!("this is a benchmark: run it with `cargo bench --bench peers`");
             Ok(())

@@ -55,10 +55,10 @@ impl Target {
 pub fn heading(server: &Server, title: &str, rows: u64, runs: u32) -> Result {
     println!("### {title}\n");
     println!(
-        "{} rows; median (range) of {runs} run{}; PostgreSQL {}; {} cores.{}\n",
+        "{} rows; median (range) of {runs} run{}; {}; {} cores.{}\n",
         grouped(rows),
         if runs == 1 { "" } else { "s" },
-        server.sql("SHOW server_version")?,
+        server.version()?,
         std::thread::available_parallelism()?,
         if cfg!(debug_assertions) { " **Tidemill is a debug build: its figures mean nothing.**" } else { "" }
     );

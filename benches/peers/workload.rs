@@ -2,8 +2,8 @@
 
 use std::process::Command;
 
-use crate::server::Server;
-use crate::{Options, Result, host, process};
+use crate::server::{Engine, Server};
+use crate::{Options, Result, host, mysql, process};
 
 const ROWS_PER_BULK_TRANSACTION: u64 = 1_000;
 /// Two updates, a delete and an insert.
@@ -56,11 +56,12 @@ impl Workload {
 
     /// Makes the tables, and the rows that are there before the backlog.
     pub fn create(self, server: &Server) -> Result {
+        let timestamp = if server.engine == Engine::MySql { "datetime(6)" } else { "timestamp" };
         match self {
-            Self::Bulk { .. } => server.sql(
+            Self::Bulk { .. } => server.sql(&format!(
                 "CREATE TABLE bulk (id bigint PRIMARY KEY, qty int NOT NULL, amount numeric(12,2) NOT NULL,
-                    created timestamp NOT NULL, name varchar(64) NOT NULL, payload varchar(255) NOT NULL)",
-            ),
+                    created {timestamp} NOT NULL, name varchar(64) NOT NULL, payload varchar(255) NOT NULL)"
+            )),
             Self::Oltp { table_size, .. } => process::run(sysbench(server, table_size)?.arg("prepare")),
         }
         .map(drop)
@@ -68,6 +69,10 @@ impl Workload {
 
     pub fn write(self, server: &Server) -> Result {
         match self {
+            Self::Bulk { transactions } if server.engine == Engine::MySql => {
+                let mut session = mysql::Session::open(&server.uri)?;
+                return (0..transactions).try_for_each(|number| session.rows(&mysql_bulk_insert(number)).map(drop));
+            }
             Self::Bulk { .. } => server.sql(&format!(
                 "DO $$ BEGIN FOR base IN 1..{rows} BY {ROWS_PER_BULK_TRANSACTION} LOOP
                     INSERT INTO bulk
@@ -88,17 +93,28 @@ impl Workload {
     }
 }
 
+fn mysql_bulk_insert(number: u64) -> String {
+    let (first, last) = (number * ROWS_PER_BULK_TRANSACTION + 1, (number + 1) * ROWS_PER_BULK_TRANSACTION);
+    format!(
+        "INSERT INTO bulk
+        WITH RECURSIVE ids (id) AS (SELECT {first} UNION ALL SELECT id + 1 FROM ids WHERE id < {last})
+        SELECT id, id % 1000, id % 1000000 / 100.0, timestamp '2024-01-01 00:00:00' + INTERVAL id * 1000001 MICROSECOND,
+            md5(id), left(repeat(md5(-id), 5), 140)
+        FROM ids"
+    )
+}
+
 fn sysbench(server: &Server, table_size: u64) -> Result<Command> {
-    let login = server.login()?;
+    let (login, driver) = (server.login()?, if server.engine == Engine::MySql { "mysql" } else { "pgsql" });
     let mut command = Command::new("sysbench");
     command.args(["oltp_write_only", "--tables=8", "--rand-type=uniform", "--rand-seed=1", "--threads=1"]).args([
         format!("--table_size={table_size}"),
-        "--db-driver=pgsql".to_owned(),
-        format!("--pgsql-host={}", login.host),
-        format!("--pgsql-port={}", login.port),
-        format!("--pgsql-user={}", login.user),
-        format!("--pgsql-password={}", login.password),
-        format!("--pgsql-db={}", login.database),
+        format!("--db-driver={driver}"),
+        format!("--{driver}-host={}", login.host),
+        format!("--{driver}-port={}", login.port),
+        format!("--{driver}-user={}", login.user),
+        format!("--{driver}-password={}", login.password),
+        format!("--{driver}-db={}", login.database),
     ]);
     Ok(command)
 }
