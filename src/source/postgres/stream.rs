@@ -153,6 +153,7 @@ impl Stream {
         if backlog {
             self.inbox.delay_acks();
         }
+        self.pace.bytes = self.pace.bytes.saturating_add(count);
         self.emptied = (count < bytes).then(Instant::now);
         Ok(())
     }
