@@ -8,6 +8,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use crate::change::{Epoch, Span, SpanId, Watermark};
+use crate::error::{Class, Error};
 use crate::protocol::{Assignment, Duty, Flow, Heartbeat, Mode, NodeId, Plan, Transit};
 use crate::sink::Takeover;
 
@@ -55,6 +56,13 @@ impl Grant {
     /// The heartbeat, if it was computed under an assignment that was made after `epoch`.
     pub fn heartbeat_after(&self, epoch: Epoch) -> Option<&Heartbeat> {
         self.heartbeat.as_ref().filter(|heartbeat| heartbeat.version > epoch)
+    }
+
+    /// Why it cannot read the source, and whether that is only because it asks for what the changefeed has passed. The
+    /// source may have released that, before the node heard of it.
+    pub fn source_fault(&self, checkpoint: &Watermark) -> Option<(&Error, bool)> {
+        let (after, error) = self.heartbeat.as_ref()?.source_fault.as_ref()?;
+        Some((error, error.class() == Class::Halt && *after < checkpoint.position))
     }
 
     pub fn is_behind(&self) -> bool {
@@ -257,6 +265,8 @@ impl Roster {
         let mut duties = std::mem::take(&mut grant.duties);
         for duty in duties.values_mut().filter(|duty| duty.mode == Mode::Active) {
             (duty.start, duty.epoch) = (grant.progress(duty), epoch);
+            // What its last writer vouched for was the target before the epoch that now ends.
+            duty.takeover = Takeover::from(duty.takeover.rivals().iter().copied());
         }
         (grant.duties, grant.sink, grant.dirty, grant.closed) = (duties, epoch, true, false);
     }

@@ -16,28 +16,28 @@ use super::shaper::Shaper;
 use crate::actor::{AckedPrefix, Address, Backoff, Cx, Fence, Outcome, Permit, Role, Task, contain, within};
 use crate::change::{Block, Op, Version};
 use crate::error::{Class, Error, ErrorKind};
-use crate::protocol::{CALL_LIMIT, Replay, Round, ToDispatcher, ToManager, ToStore};
-use crate::sink::{Batch, Fences, Lease, Sink};
+use crate::protocol::{CALL_LIMIT, Plan, Replay, Round, ToDispatcher, ToManager, ToStore};
+use crate::sink::{Batch, Fences, Lease, Sink, Takeover};
 
 /// Blocks that wait for the sink are joined into batches up to this size.
 const BATCH_BYTES: usize = 1 << 20;
 
 /// What the Dispatchers of one manager have in common.
 pub(super) struct Post {
-    pub run: u64,
     pub store: Address<ToStore>,
     pub manager: Address<ToManager>,
     pub sink: Arc<dyn Sink>,
     pub fences: Arc<Fences>,
-    pub shaper: Option<Mutex<Shaper>>,
+    pub plan: Arc<Plan>,
 }
 
 pub(super) struct Dispatcher {
     post: Arc<Post>,
-    /// Shared with its later lives, which must not take the span for one that nobody has written since the takeover.
+    /// Shared with its later lives, which must not fence the same rivals again.
     next_lease: Arc<Mutex<Arc<Lease>>>,
     lease: Arc<Lease>,
     fence: Arc<Fence>,
+    shaper: Option<Shaper>,
     round: Option<Delivery>,
     /// The call into the sink, or the pause before a replay.
     busy: Option<Task>,
@@ -96,12 +96,16 @@ impl Delivery {
 
 impl Dispatcher {
     pub fn new(post: Arc<Post>, next_lease: Arc<Mutex<Arc<Lease>>>) -> Self {
-        let (lease, fence) = (next_lease.lock().clone(), Arc::default());
-        Self { post, next_lease, lease, fence, round: None, busy: None, backoff: None, failing: None }
+        let (lease, fence, shaper) = (next_lease.lock().clone(), Arc::default(), Shaper::new(&post.plan));
+        Self { post, next_lease, lease, fence, shaper, round: None, busy: None, backoff: None, failing: None }
     }
 
     fn open(&mut self, cx: &mut Cx<'_, Self>) {
         self.lease = self.next_lease.lock().clone();
+        // The last writer vouched for the target as it left it. This node may have written since, and forgotten.
+        if self.lease.takeover == Takeover::Clean && self.post.fences.has_seen(&self.lease.span, self.lease.epoch) {
+            self.lease = Arc::new(Lease::new(self.lease.span.clone(), self.lease.epoch));
+        }
         let (post, lease) = (self.post.clone(), self.lease.clone());
         let open = within(CALL_LIMIT, "sink", async move {
             let fence = post.fences.raise(&lease.span, lease.epoch).ok_or_else(fenced)?;
@@ -125,8 +129,12 @@ impl Dispatcher {
     }
 
     fn open_round(&mut self, replay: Replay, cx: &Cx<'_, Self>) {
-        let round =
-            Round { run: self.post.run, span: self.lease.span.id, epoch: self.lease.epoch, number: cx.env().next_id() };
+        let round = Round {
+            run: self.post.plan.run.number,
+            span: self.lease.span.id,
+            epoch: self.lease.epoch,
+            number: cx.env().next_id(),
+        };
         cx.send(&self.post.store, ToStore::Open { round, dispatcher: cx.address().clone(), replay });
         let (env, me, store) = (cx.env().clone(), cx.address().clone(), self.post.store.clone());
         self.round = Some(Delivery {
@@ -227,7 +235,8 @@ impl Role for Dispatcher {
 
     fn handle(&mut self, ToDispatcher::Deliver { round, block, end, permit }: ToDispatcher, cx: &mut Cx<'_, Self>) {
         if let Some(delivery) = self.round.as_mut().filter(|delivery| delivery.round.number == round) {
-            match self.post.shaper.as_ref().map_or(Ok(block.clone()), |shaper| shaper.lock().apply(&block)) {
+            let shaped = if let Some(shaper) = &mut self.shaper { shaper.apply(&block) } else { Ok(block) };
+            match shaped {
                 Ok(block) => delivery.waiting.push_back((block, end, permit)),
                 Err(error) => return self.fault(Call::Write, error, cx),
             }

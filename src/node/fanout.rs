@@ -213,9 +213,10 @@ impl Fanout {
                 stream.fault = Some((error, now + stream.backoff.next(&mut self.random)));
             }
             Err(error) => {
-                // Those further ahead may not need what failed. They get a stream of their own.
+                // Those who would resume further ahead may not need what failed. They get a stream of their own.
                 let end = stream.tail.end();
-                for subscriber in self.subscribers.values_mut().filter(|s| s.seat == Some(id) && s.cursor <= end) {
+                let needs_it = |it: &&mut Subscriber| it.seat == Some(id) && it.watermark.end() <= end;
+                for subscriber in self.subscribers.values_mut().filter(needs_it) {
                     subscriber.refuse(error.clone(), out);
                 }
                 self.close(id, out);
@@ -355,5 +356,31 @@ impl Fanout {
         let tail = Tail::new(after, self.tail_bytes);
         self.streams.insert(id, Stream { tail, pulling: false, fault: None, backoff: Backoff::default() });
         id
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::change::{NodeId, Position};
+    use crate::error::ErrorKind;
+
+    #[test]
+    fn a_subscriber_inside_a_transaction_is_refused_if_its_start_cannot_be_read() {
+        let (mut fanout, mut out) = (Fanout::new(1 << 20, fastrand::Rng::with_seed(0)), Vec::new());
+        let subscribe = ToReader::Subscribe {
+            link: Link { node: NodeId(1), run: 1, intake: 1, attempt: 1 },
+            tables: [TableId(1)].into(),
+            cursor: Version { position: Position::at(2), ordinal: 5 },
+            resume: Watermark::at(Position::at(1)),
+            limit: 1,
+            standby: false,
+        };
+        fanout.handle(subscribe, Time::ZERO, &mut Vec::new());
+        fanout.pulled(StreamId::Live, Err(Error::new(ErrorKind::HistoryGone, "gone", "copy")), Time::ZERO, &mut out);
+        let [Effect::Send(_, ToStore::Standing { standing, .. }), Effect::Close(StreamId::Live)] = &out[..] else {
+            panic!("the stream was opened again");
+        };
+        assert_eq!(standing.fault.as_ref().map(Error::kind), Some(ErrorKind::HistoryGone));
     }
 }

@@ -4,7 +4,7 @@
 //! can mend it stops them all, and the Maintainer decides what follows. It keeps holding the spans in the store, so
 //! that a new sink reads nothing from the source again.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,7 +12,6 @@ use actix::Arbiter;
 use parking_lot::Mutex;
 
 use super::dispatcher::{Dispatcher, Post};
-use super::shaper::Shaper;
 use crate::actor::{Child, Cx, Role, Task, guard, within};
 use crate::change::{Epoch, SpanId, Watermark};
 use crate::error::{Class, Error, ErrorKind};
@@ -56,8 +55,6 @@ struct Writers {
     sink: Connected,
     /// The store's subscription and the version that the Dispatchers were made for.
     made_for: Option<(u64, Epoch)>,
-    /// The spans that were standbys then. Only such a one can be sure that this node has not written it since.
-    standbys: BTreeSet<SpanId>,
     /// The errors that Dispatchers are retrying.
     errors: BTreeMap<SpanId, Error>,
     announcing: Option<Task>,
@@ -107,8 +104,8 @@ impl Manager {
             sink.0.connect().await.map(|()| sink)
         });
         let task = cx.spawn(connect, |this, connected, cx| {
-            let (dispatchers, made_for, standbys, errors, announcing) = Default::default();
-            let writing = |sink| Phase::Writing(Writers { dispatchers, sink, made_for, standbys, errors, announcing });
+            let (dispatchers, made_for, errors, announcing) = Default::default();
+            let writing = |sink| Phase::Writing(Writers { dispatchers, sink, made_for, errors, announcing });
             this.phase = connected.map_or_else(Phase::Faulted, writing);
             this.hold(cx);
         });
@@ -148,8 +145,7 @@ impl Manager {
         let mut old = std::mem::take(&mut writers.dispatchers);
         old.retain(|_, _| made_for.is_some_and(|(known, _)| known == subscription));
         let (store, manager, fences) = (self.node.store(), cx.address().clone(), self.sinks.fences(&plan.sink));
-        let (sink, shaper) = (writers.sink.0.clone(), Shaper::new(&plan.sink.options).map(Mutex::new));
-        let post = Arc::new(Post { run: plan.run.number, store, manager, sink, fences, shaper });
+        let post = Arc::new(Post { plan: plan.clone(), store, manager, sink: writers.sink.0.clone(), fences });
         for duty in duties.iter().filter(|duty| duty.mode != Mode::Standby) {
             let running = old.remove(&duty.span.id).filter(|(epoch, _)| *epoch == duty.epoch);
             if running.is_none() {
@@ -157,7 +153,7 @@ impl Manager {
             }
             let start = || {
                 let takeover = match &duty.takeover {
-                    Takeover::Clean if writers.standbys.contains(&duty.span.id) => Takeover::Clean,
+                    Takeover::Clean => Takeover::Clean,
                     other => Takeover::from(other.rivals().iter().copied().filter(|rival| *rival != self.node)),
                 };
                 let lease =
@@ -170,7 +166,6 @@ impl Manager {
             writers.dispatchers.extend(dispatcher.map(|dispatcher| (duty.span.id, dispatcher)));
         }
         writers.errors.retain(|span, _| writers.dispatchers.contains_key(span));
-        writers.standbys = duties.iter().filter(|duty| duty.mode == Mode::Standby).map(|duty| duty.span.id).collect();
     }
 
     fn progress(&mut self, Progress { subscription, mut heartbeat, stalled }: Progress, cx: &Cx<'_, Self>) {

@@ -2,26 +2,29 @@
 //!
 //! The store keeps changes as the source gave them, so changed rules apply to all that is not yet delivered.
 
+use std::sync::Arc;
+
 use crate::change::{Block, Packer};
 use crate::codec::LayoutCache;
-use crate::config::{Shape, SinkOptions};
+use crate::config::Shape;
 use crate::error::Result;
+use crate::protocol::Plan;
 
 pub(super) struct Shaper {
-    options: SinkOptions,
+    plan: Arc<Plan>,
     shapes: LayoutCache<Result<Shape>>,
 }
 
 impl Shaper {
     /// None if there are no such rules.
-    pub fn new(options: &SinkOptions) -> Option<Self> {
-        options.shapes().then(|| Self { options: options.clone(), shapes: LayoutCache::default() })
+    pub fn new(plan: &Arc<Plan>) -> Option<Self> {
+        plan.sink.options.shapes().then(|| Self { plan: plan.clone(), shapes: LayoutCache::default() })
     }
 
     pub fn apply(&mut self, block: &Block) -> Result<Block> {
         let mut packer = Packer::default();
         for change in block.changes() {
-            let shape = self.shapes.get(change.layout(), |table| self.options.shape(table));
+            let shape = self.shapes.get(change.layout(), |table| self.plan.sink.options.shape(table));
             let shape = shape.as_ref().map_err(Clone::clone)?;
             match &shape.table {
                 _ if shape.ignores(change)? => {}

@@ -136,7 +136,8 @@ pub(crate) struct Heartbeat {
     pub waiting: Option<(Stage, Option<SpanId>)>,
     /// The spans that are not simply being written.
     pub transit: Vec<(SpanId, Transit)>,
-    pub source_fault: Option<Error>,
+    /// With the position after which it cannot read.
+    pub source_fault: Option<(Position, Error)>,
     pub connected: bool,
     /// The sink fails or hangs, and the node keeps trying.
     pub retrying: Option<Error>,

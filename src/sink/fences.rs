@@ -39,6 +39,11 @@ impl Fences {
         Some(fence)
     }
 
+    /// Whether the span has been opened under this epoch before, or under a later one.
+    pub fn has_seen(&self, span: &Span, epoch: Epoch) -> bool {
+        self.is_passed(span, Epoch(epoch.0.saturating_sub(1)))
+    }
+
     pub fn is_passed(&self, span: &Span, epoch: Epoch) -> bool {
         is_passed(&self.0.lock(), span, epoch)
     }

@@ -49,6 +49,14 @@ struct Lender {
     asked: Option<u32>,
 }
 
+/// A link that loses all its blocks starts over once in a tick, or the store and the Reader would do nothing else.
+#[derive(Clone, Copy, PartialEq)]
+enum Retry {
+    Allowed,
+    Spent,
+    Due,
+}
+
 pub(super) struct Intake {
     pub routes: Routes,
     pub accounts: Accounts,
@@ -74,6 +82,7 @@ pub(super) struct Intake {
     standing: Option<Standing>,
     /// Since it last got further, or heard that there is nothing more.
     idle_ticks: u32,
+    retry: Retry,
 }
 
 impl Intake {
@@ -99,6 +108,7 @@ impl Intake {
             room: Room::Free,
             standing: None,
             idle_ticks: 0,
+            retry: Retry::Allowed,
         }
     }
 
@@ -223,10 +233,19 @@ impl Intake {
             return false;
         }
         if *self.serving.get_or_insert(count.serving) != count.serving || count.blocks > self.blocks {
-            self.subscribe(out);
+            self.start_over(out);
             return false;
         }
         count.blocks == self.blocks
+    }
+
+    fn start_over(&mut self, out: &mut Vec<Effect>) {
+        if self.retry == Retry::Allowed || self.blocks > 0 {
+            self.retry = Retry::Spent;
+            self.subscribe(out);
+        } else {
+            self.retry = Retry::Due;
+        }
     }
 
     /// If the block is the link's next, returns the watermark that it follows.
@@ -265,6 +284,9 @@ impl Intake {
 
     pub fn tick(&mut self, out: &mut Vec<Effect>) {
         self.idle_ticks = if self.credit() > 0 { self.idle_ticks.saturating_add(1) } else { 0 };
+        if std::mem::replace(&mut self.retry, Retry::Allowed) == Retry::Due {
+            self.start_over(out);
+        }
         let Some(ticks) = self.lender.as_mut().and_then(|lender| lender.asked.as_mut()) else { return };
         *ticks += 1;
         if *ticks >= LOAN_TICKS.1 {
@@ -291,7 +313,7 @@ impl Intake {
 
     pub fn lost(&mut self, link: Link, out: &mut Vec<Effect>) {
         if link == self.link {
-            self.subscribe(out);
+            self.start_over(out);
         }
     }
 

@@ -283,7 +283,7 @@ impl Subscription {
         let intakes = counted().map(|intake| (intake.watermark(), intake.stage().map(|stage| (stage, None))));
         let lowest = spans.chain(intakes).min_by_key(|(held, waiting)| (held.position, waiting.is_none()));
         let (lowest, waiting) = lowest.map_or((None, None), |(held, waiting)| (Some(held.clone()), waiting));
-        let source_fault = counted().find_map(|intake| intake.fault().cloned());
+        let source_fault = counted().find_map(|intake| Some((intake.watermark().position, intake.fault()?.clone())));
         if let Some((checkpoint, lowest)) = self.checkpoint.as_mut().zip(lowest) {
             checkpoint.advance(&up_to_target(&self.plan, lowest));
         }

@@ -41,7 +41,7 @@ pub(super) struct Spy {
     lent: Mutex<Vec<Weak<Loan>>>,
     random: Mutex<fastrand::Rng>,
     sinks_made: AtomicU64,
-    /// The time of the last message, and how many were sent at that time.
+    /// The time of the last message or opening of a stream, and how many there were at that time.
     instant: Mutex<(Time, u32)>,
 }
 
@@ -68,22 +68,27 @@ impl Spy {
         self.facts.lock().push((Some(changefeed.clone()), fact));
     }
 
-    pub fn judge(&self, sent: &Sent<'_>) -> Fate {
+    /// Counts a step. Virtual time stands still for as long as there are any, so the run might never end.
+    fn is_storm(&self, step: impl std::fmt::Debug) -> bool {
         let (now, mut instant) = (self.clock.now(), self.instant.lock());
         *instant = (now, if instant.0 == now { instant.1 + 1 } else { 0 });
-        // Virtual time stands still for as long as actors answer one another, so the run would never end.
         if instant.1 >= STORM {
-            self.storm.lock().get_or_insert_with(|| format!("{STORM} messages at one instant, and then {sent:?}"));
+            self.storm.lock().get_or_insert_with(|| format!("{STORM} steps at one instant, and then {step:?}"));
+        }
+        instant.1 >= STORM
+    }
+
+    pub fn judge(&self, sent: &Sent<'_>) -> Fate {
+        if self.is_storm(sent) {
             return Fate::Drop;
         }
-        drop(instant);
         if let Some(ToStore::Append { block, .. }) = sent.mail() {
             self.largest.fetch_max(block.weight(), Relaxed);
         } else if let Some(ToCoordinator::Report { run, report }) = sent.mail() {
             let position = report.checkpoint.position;
             self.tell(&run.changefeed, Fact::Passed { what: "the Maintainer's checkpoint", position });
         }
-        self.faults.lock().judge(sent, now)
+        self.faults.lock().judge(sent, self.clock.now())
     }
 }
 
@@ -124,6 +129,9 @@ impl Source for SpiedSource {
     }
 
     async fn read(&self, request: ReadRequest) -> Result<Box<dyn ChangeStream>> {
+        if self.0.is_storm(&request) {
+            std::future::pending::<()>().await;
+        }
         self.1.read(request).await
     }
 

@@ -160,7 +160,7 @@ impl Ownership {
         fresh: impl FnMut() -> u64,
         out: &mut Vec<Effect>,
     ) {
-        let retried = self.reported.fault.is_none().then(|| heartbeat.source_fault.clone()).flatten();
+        let retried = self.reported.fault.is_none().then(|| Some(heartbeat.source_fault.clone()?.1)).flatten();
         let Some(gained) = self.roster.hear(node, heartbeat) else { return };
         out.extend(retried.filter(|it| it.class() != Class::Halt).map(|it| Effect::Fault(None, it, Response::Retry)));
         let grant = self.roster.grants.get(&node).filter(|grant| !grant.closed && self.roster.flow < Flow::Closed);
@@ -191,14 +191,18 @@ impl Ownership {
         self.advance(now, true, out);
     }
 
-    /// Looks after a node that is silent, or may have missed its assignment.
+    /// Looks after a node that is silent, reads from too far back, or may have missed its assignment.
     fn attend(&mut self, node: NodeId, now: Time, out: &mut Vec<Effect>) {
         let Some(grant) = self.roster.grants.get_mut(&node) else { return };
         grant.silent_ticks += 1;
         grant.behind_ticks = if grant.is_behind() { grant.behind_ticks + 1 } else { 0 };
         let silent = grant.silent_ticks;
+        let is_outdated = grant.source_fault(&self.roster.checkpoint).is_some_and(|(_, is_outdated)| is_outdated);
         if silent > SILENT_TICKS {
             self.fail_over(node, now, out);
+        } else if is_outdated && !grant.is_behind() && !grant.closed {
+            // Under new epochs its spans start afresh, from the checkpoint.
+            self.roster.rebuild(node);
         } else if grant.behind_ticks % REPEAT_TICKS == 2 || silent > REPEAT_TICKS && silent.is_multiple_of(REPEAT_TICKS)
         {
             let assignment = grant.assignment(&self.charter.plan, &self.roster.checkpoint, self.roster.flow);

@@ -16,7 +16,8 @@ impl Ownership {
             Phase::Running => {
                 let writers =
                     || self.roster.grants.iter().filter_map(|(node, grant)| Some((*node, grant, grant.hold()?)));
-                let sources = writers().map(|(_, grant, _)| grant.heartbeat.as_ref()?.source_fault.as_ref());
+                let sources = writers().filter_map(|(_, grant, _)| grant.source_fault(&self.roster.checkpoint));
+                let sources = sources.map(|(error, is_outdated)| (!is_outdated).then_some(error));
                 let unplaced = (self.unowned.ticks > SILENT_TICKS).then(|| {
                     Error::new(ErrorKind::Unavailable, "the scheduler does not answer", "see the log for its panics")
                 });
