@@ -17,10 +17,7 @@ use crate::actor::{AckedPrefix, Address, Backoff, Cx, Fence, Outcome, Permit, Ro
 use crate::change::{Block, Op, Version};
 use crate::error::{Class, Error, ErrorKind};
 use crate::protocol::{CALL_LIMIT, Plan, Replay, Round, ToDispatcher, ToManager, ToStore};
-use crate::sink::{Batch, Fences, Lease, Sink, Takeover};
-
-/// Blocks that wait for the sink are joined into batches up to this size.
-const BATCH_BYTES: usize = 1 << 20;
+use crate::sink::{BATCH_BYTES, Batch, Fences, Lease, Sink, Takeover};
 
 /// What the Dispatchers of one manager have in common.
 pub(super) struct Post {
@@ -74,7 +71,7 @@ impl Drop for Delivery {
 
 impl Delivery {
     /// The next batch, and its operation if it stands alone.
-    fn next_batch(&mut self, lease: &Arc<Lease>, fence: &Arc<Fence>) -> Option<(Batch, Option<Op>)> {
+    fn next_batch(&mut self, lease: &Arc<Lease>, fence: &Arc<Fence>, most: usize) -> Option<(Batch, Option<Op>)> {
         let lone = self.waiting.front()?.0.lone_op();
         if self.prefix.is_broken() || (self.barrier || lone.is_some()) && !self.prefix.is_settled() {
             return None;
@@ -82,9 +79,8 @@ impl Delivery {
         self.barrier = lone.is_some();
         let (first, mut end, mut permit) = self.waiting.pop_front()?;
         let (mut bytes, mut blocks) = (first.weight(), vec![first]);
-        let joins = |bytes: usize, block: &Block| {
-            lone.is_none() && !block.outline().alone && bytes + block.weight() <= BATCH_BYTES
-        };
+        let joins =
+            |bytes: usize, block: &Block| lone.is_none() && !block.outline().alone && bytes + block.weight() <= most;
         while let Some((block, its_end, its_permit)) = self.waiting.pop_front_if(|(block, ..)| joins(bytes, block)) {
             (bytes, end) = (bytes + block.weight(), its_end);
             permit.absorb(its_permit);
@@ -161,7 +157,9 @@ impl Dispatcher {
             }));
             return;
         }
-        let Some((batch, lone)) = delivery.next_batch(&self.lease, &self.fence) else { return };
+        // One batch gathers while another is written.
+        let most = self.post.sink.batch_bytes().min(BATCH_BYTES.max(self.post.plan.memory_quota / 2));
+        let Some((batch, lone)) = delivery.next_batch(&self.lease, &self.fence, most) else { return };
         let sink = self.post.sink.clone();
         let (fence, epoch) = (self.fence.clone(), self.lease.epoch);
         let write = contain("sink", async move {

@@ -24,6 +24,8 @@ use crate::change::{Epoch, Held, NodeId, Span, Table, TableName, Watermark};
 use crate::config::{Ordering, SinkOptions, Uri};
 use crate::error::Result;
 
+pub(crate) const BATCH_BYTES: usize = 1 << 20;
+
 /// A changefeed's target, as one node reaches it. A simple sink implements only [`write`](Self::write).
 ///
 /// Calls come from the node's thread, inside a Tokio runtime, and must not block it. Calls for one span never
@@ -93,6 +95,12 @@ pub trait Sink: Send + Sync + 'static {
     /// which is a fault. None for a sink that may be as slow as it likes.
     fn patience(&self) -> Option<Duration> {
         Some(Duration::from_secs(10))
+    }
+
+    /// Changes that wait for it are joined into batches of up to this many bytes. More than the default is granted as
+    /// far as half of the changefeed's `memory-quota`.
+    fn batch_bytes(&self) -> usize {
+        BATCH_BYTES
     }
 
     /// Names the target, without secrets. A stored changefeed may be given another URI that has the same. If there is

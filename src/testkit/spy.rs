@@ -311,6 +311,10 @@ impl Sink for SpiedSink {
         self.host.as_ref().map_or(self.target.patience, |host| host.patience())
     }
 
+    fn batch_bytes(&self) -> usize {
+        self.host.as_ref().map_or(crate::sink::BATCH_BYTES, |host| host.batch_bytes())
+    }
+
     fn ordering(&self) -> Ordering {
         self.host.as_ref().map_or(Ordering::Table, |host| host.ordering())
     }

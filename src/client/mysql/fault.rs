@@ -48,6 +48,7 @@ fn classify(code: u16, state: &str) -> (ErrorKind, &'static str) {
         1040 | 1203 | 1226 => (Unavailable, "raise max_connections or the user's limits"),
         code::LOCK_TIMEOUT => (Unavailable, "end the transaction that holds the lock"),
         1290 | 1836 => (Unavailable, "name the primary in the URI"),
+        3948 | 4166 => (Unavailable, "none is needed: rows are sent in another way from now on"),
         1153 | 1301 => (Data, "raise the server's max_allowed_packet, and resume"),
         1236 => (HistoryGone, START_OVER),
         1049 | 1054 | 1146 => (Prerequisite, "put it back, and resume"),

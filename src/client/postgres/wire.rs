@@ -27,6 +27,9 @@ const GOODBYE_DEADLINE: Duration = Duration::from_secs(2);
 /// The most that one `fill` gathers, unless a single message is larger.
 pub const READ_BYTES: usize = 256 << 10;
 const HEADER: usize = 5;
+/// The formats of a parameter.
+const TEXT: i16 = 0;
+pub const BINARY: i16 = 1;
 
 pub trait Transport: AsyncRead + AsyncWrite + Send + Sync + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Sync + Unpin> Transport for T {}
@@ -229,18 +232,7 @@ impl Connection {
         row: impl FnMut(Values<'_>) -> Result<()>,
     ) -> Outcome<()> {
         self.idle = false;
-        let request = |out: &mut BytesMut| {
-            let write = |text: &&str, out: &mut BytesMut| {
-                out.extend_from_slice(text.as_bytes());
-                Ok(IsNull::No)
-            };
-            frontend::parse("", sql, [], out)?;
-            frontend::bind("", "", [], parameters, write, [], out).map_err(|_| io::ErrorKind::InvalidInput)?;
-            frontend::execute("", 0, out)?;
-            frontend::sync(out);
-            Ok(())
-        };
-        self.outbox.send(request).await?;
+        self.outbox.send(|out| statement(sql, TEXT, parameters.iter().map(|text| text.as_bytes()), out)).await?;
         self.results(step, row).await
     }
 
@@ -291,6 +283,24 @@ impl Connection {
         self.outbox.hang_up().await;
         timeout(GOODBYE_DEADLINE, async { while self.inbox.next().await.is_ok() {} }).await.ok();
     }
+}
+
+/// The messages that run one statement with its parameters.
+pub fn statement<'a>(
+    sql: &str,
+    format: i16,
+    parameters: impl Iterator<Item = &'a [u8]>,
+    out: &mut BytesMut,
+) -> io::Result<()> {
+    let write = |bytes: &[u8], out: &mut BytesMut| {
+        out.extend_from_slice(bytes);
+        Ok(IsNull::No)
+    };
+    frontend::parse("", sql, [], out)?;
+    frontend::bind("", "", [format], parameters, write, [], out).map_err(|_| io::ErrorKind::InvalidInput)?;
+    frontend::execute("", 0, out)?;
+    frontend::sync(out);
+    Ok(())
 }
 
 pub fn from_json<T: DeserializeOwned>(text: &str) -> Result<T> {

@@ -4,8 +4,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::Sql;
+use super::bulk::ROWS_TO_LOAD;
 use super::cascade::{self, Cascader};
 use super::fold::{Fold, is_complete, single};
 use super::progress::Claim;
@@ -18,6 +20,7 @@ use crate::error::{Error, ErrorKind, Result};
 /// The most of a key that a message shows.
 const KEY_BYTES: usize = 200;
 
+#[derive(Clone, Copy)]
 pub(super) struct Work<'a> {
     pub sink: &'a Sql,
     pub claim: &'a Claim,
@@ -28,9 +31,8 @@ pub(super) struct Work<'a> {
 }
 
 impl<'a> Work<'a> {
-    /// Leaves the transaction open.
-    pub async fn apply(self, session: &mut dyn Session) -> Result<()> {
-        let Some(last) = self.changes.last() else { return Ok(()) };
+    /// The changes in runs of one layout, each with its table in the target.
+    pub async fn runs(&self) -> Result<Vec<(Arc<Target>, &'a [Change<'a>])>> {
         let mut runs = Vec::new();
         for run in self.changes.chunk_by(|a, b| Arc::ptr_eq(a.layout(), b.layout())) {
             let target = self.sink.target_of(run[0]).await?;
@@ -40,6 +42,13 @@ impl<'a> Work<'a> {
             }
             runs.push((target, run));
         }
+        Ok(runs)
+    }
+
+    /// Leaves the transaction open.
+    pub async fn apply(self, session: &mut dyn Session) -> Result<()> {
+        let Some(last) = self.changes.last() else { return Ok(()) };
+        let runs = self.runs().await?;
         let tables = BTreeSet::from_iter(runs.iter().map(|(_, run)| run[0].table().id));
         let engine = session.engine();
         let start = || {
@@ -48,20 +57,24 @@ impl<'a> Work<'a> {
             script
         };
 
-        let mut script = start();
         // The progress stays outside it, so that its lock is that of the transaction itself.
         if self.is_begun {
-            session.run(&script).await.map_err(|failure| failure.error)?;
+            session.run(&start()).await.map_err(|failure| failure.error)?;
             session.run(&Script::of(["SAVEPOINT folded"])).await.map_err(|failure| failure.error)?;
-            script = Script::default();
         }
-        match self.folded(&runs, script, session).await {
-            Err(failure) if failure.error.kind() == ErrorKind::Data || failure.reason == Reason::RowMissing => {
-                session.query(if self.is_begun { "ROLLBACK TO SAVEPOINT folded" } else { "ROLLBACK" }).await?;
-                session.run(&start()).await.map_err(|failure| failure.error)?;
+        loop {
+            let script = if self.is_begun { Script::default() } else { start() };
+            let Err(Failure { error, reason, .. }) = self.folded(&runs, script, session).await else { return Ok(()) };
+            if error.kind() != ErrorKind::Data && reason != Reason::RowMissing {
+                return Err(error);
             }
-            outcome => return outcome.map_err(|failure| failure.error),
+            session.query(if self.is_begun { "ROLLBACK TO SAVEPOINT folded" } else { "ROLLBACK" }).await?;
+            let learns = |(target, _): &&(Arc<Target>, _)| !target.may_lack_rows.swap(true, Relaxed);
+            if reason != Reason::RowMissing || runs.iter().filter(learns).count() == 0 {
+                break;
+            }
         }
+        session.run(&start()).await.map_err(|failure| failure.error)?;
         for (target, run) in &runs {
             for &change in *run {
                 self.careful(target, change, session).await.map_err(|error| rejected(change, error))?;
@@ -70,13 +83,14 @@ impl<'a> Work<'a> {
         Ok(())
     }
 
-    async fn folded(
+    pub async fn folded(
         &self,
         runs: &[(Arc<Target>, &'a [Change<'a>])],
         mut script: Script,
         session: &mut dyn Session,
     ) -> Result<(), Failure> {
         let (mut folds, mut was_watched) = (BTreeMap::<TableId, Fold<'a>>::new(), false);
+        script.may_load = self.changes.len() >= ROWS_TO_LOAD && session.may_load().await;
         for (target, run) in runs {
             let (table, new) = (run[0].table(), || Fold::new(target.clone()));
             let mut rest = *run;

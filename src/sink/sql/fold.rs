@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use super::session::Script;
 use super::target::{Folding, Target};
-use crate::change::{Change, Op, Row};
+use crate::change::{Change, Op, Row, Value};
 use crate::error::Result;
 
 pub(super) struct Fold<'a> {
@@ -131,8 +131,14 @@ impl<'a> Fold<'a> {
         let rows =
             |in_place| effects.iter().filter(move |effect| effect.in_place == in_place).filter_map(|effect| effect.row);
         statements.delete(&Vec::from_iter(effects.iter().filter_map(|effect| effect.gone)))?;
-        statements.upsert_all(rows(true))?;
-        statements.insert_all(rows(false))
+        // Rows with neighbouring numbers tend to share their pages.
+        let mut overwritten = Vec::from_iter(rows(true));
+        overwritten.sort_by_cached_key(|row| match row.key_columns().iter().next() {
+            Some((_, Value::Int(number))) => number,
+            _ => 0,
+        });
+        statements.upsert_all(&overwritten)?;
+        statements.insert_all(&Vec::from_iter(rows(false)))
     }
 }
 

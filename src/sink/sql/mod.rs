@@ -3,9 +3,12 @@
 // This file owns the connections, and when a transaction in the target begins and ends. See `design/sql.md`.
 
 mod apply;
+mod binary;
+mod bulk;
 mod cascade;
 mod collation;
 mod fold;
+mod lanes;
 #[cfg(feature = "mysql")]
 mod mysql;
 #[cfg(feature = "postgres")]
@@ -191,6 +194,7 @@ impl Sql {
         let work = |changes, is_begun| Work { sink: self, claim: &claim, span: &batch.lease().span, changes, is_begun };
 
         let ended = unfinished.take_if(|open| open.position <= complete);
+        let whole = if ended.is_some() { whole } else { work(whole, false).spread().await? };
         if ended.is_some() || !whole.is_empty() {
             let (mut session, is_begun) = match ended {
                 Some(open) => (open.session, true),
@@ -267,6 +271,11 @@ impl Sink for Sql {
     /// Every statement has a deadline of its own, and a batch may take many.
     fn patience(&self) -> Option<Duration> {
         None
+    }
+
+    /// Larger batches fold better, and share the cost of a commit.
+    fn batch_bytes(&self) -> usize {
+        8 << 20
     }
 
     fn target(&self) -> Option<String> {

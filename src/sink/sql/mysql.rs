@@ -4,10 +4,12 @@ use std::collections::{BTreeMap, HashSet};
 use std::time::Duration;
 
 use async_trait::async_trait;
+use bytes::Bytes;
+use futures_util::{StreamExt, stream};
 
 use super::collation::nearest;
 use super::quirk::Quirk;
-use super::session::{Database, Engine, Failure, Reason, Script, Session};
+use super::session::{Database, Engine, Failure, Payload, Reason, Script, Session};
 use super::target::{Described, Kind, Slot};
 use super::{WRITE_TIMEOUT, cascade};
 use crate::change::{Column, Table, TableName, Type};
@@ -17,6 +19,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::sink::SinkContext;
 
 const STATEMENTS_AT_ONCE: usize = 256;
+const PACKET_BYTES: usize = 128 << 10;
 /// InnoDB's 3,072 bytes for a key, at four to a character, less room for its other columns.
 const KEY_CHARACTERS: u32 = 720;
 /// Longer text is kept off the row, whose size is limited.
@@ -49,6 +52,7 @@ struct Link {
     connection: Connection,
     /// The server hangs up on a longer request.
     max_bytes: usize,
+    may_load: Option<bool>,
 }
 
 #[async_trait]
@@ -67,17 +71,28 @@ impl Database for MySql {
                 facts.text(1)
             );
         }
-        Ok(Box::new(Link { connection, max_bytes: facts.number(0).unwrap_or(usize::MAX) }))
+        Ok(Box::new(Link { connection, max_bytes: facts.number(0).unwrap_or(usize::MAX), may_load: None }))
     }
 
     fn name(&self) -> String {
         format!("mysql://{}/", self.settings.address)
+    }
+
+    /// One session inserts far more slowly than any source is read.
+    fn lanes(&self) -> usize {
+        4
     }
 }
 
 impl Link {
     async fn records(&mut self, sql: &str) -> Result<Vec<Record>> {
         self.connection.rows(sql).await.map_err(|fault| fault.error)
+    }
+
+    /// Has the next `LOAD DATA LOCAL` read these bytes. No file is ever opened, whichever the server asks for.
+    fn offer(&mut self, rows: &[u8]) {
+        let packets = Vec::from_iter(rows.chunks(PACKET_BYTES).map(|packet| Ok(Bytes::copy_from_slice(packet))));
+        self.connection.conn.set_infile_handler(async move { Ok(stream::iter(packets).boxed()) });
     }
 
     /// MySQL lists triggers only for a user with that privilege. Only `SHOW GRANTS` counts roles.
@@ -136,6 +151,8 @@ fn slot(row: &Record) -> Slot {
     Slot {
         name: row.text(0).to_owned(),
         declared: row.text(2).to_owned(),
+        base: row.text(1).to_owned(),
+        wire: None,
         is_loose: !is_bytewise || matches!(kind, Kind::Float32 | Kind::Float64),
         kind,
         quirk,
@@ -146,6 +163,17 @@ fn slot(row: &Record) -> Slot {
     }
 }
 
+/// As `binary` the server does not look at each character twice, which is right where it would store the same bytes.
+fn load_charset(columns: &[Record]) -> Option<&'static str> {
+    let is_text =
+        |it: Slot| !matches!(it.kind, Kind::Bytes | Kind::Bits | Kind::Other) && it.quirk != Some(Quirk::Year);
+    let is_raw = |row: &Record| {
+        !["json", "enum", "set"].contains(&row.text(1))
+            && (row.text(9).is_empty() || row.text(9).starts_with("utf8mb4"))
+    };
+    columns.iter().map(slot).all(is_text).then(|| if columns.iter().all(is_raw) { "binary" } else { "utf8mb4" })
+}
+
 #[async_trait]
 impl Session for Link {
     fn engine(&self) -> Engine {
@@ -153,7 +181,10 @@ impl Session for Link {
     }
 
     async fn execute(&mut self, script: &Script, counts: &mut Vec<u64>) -> Result<(), Failure> {
-        for (sql, _) in script.requests(STATEMENTS_AT_ONCE) {
+        for (sql, payload) in script.requests(STATEMENTS_AT_ONCE) {
+            if let Some(Payload::Rows(rows)) = payload {
+                self.offer(&script.data[rows.clone()]);
+            }
             if sql.len() + 8 > self.max_bytes {
                 let cause = format!("it takes {} bytes, and max_allowed_packet is {}", sql.len(), self.max_bytes);
                 return Err(Error::data(cause, "raise max_allowed_packet, and resume").into());
@@ -162,8 +193,21 @@ impl Session for Link {
                 reason: if code == Some(code::LOCK_TIMEOUT) { Reason::Locked } else { Reason::Other },
                 ..error.into()
             })?;
+            // What is an error in an `INSERT` is only a warning there.
+            if payload.is_some() && self.connection.conn.get_warnings() > 0 {
+                return Err(Error::data("rows were not loaded as they are", "see the server's warnings").into());
+            }
         }
         Ok(())
+    }
+
+    async fn may_load(&mut self) -> bool {
+        if self.may_load.is_none() {
+            self.offer(&[]);
+            let probe = self.records("LOAD DATA LOCAL INFILE 'rows' INTO TABLE tidemill.changefeeds").await;
+            self.may_load = Some(probe.is_ok());
+        }
+        self.may_load == Some(true)
     }
 
     async fn query(&mut self, sql: &str) -> Result<Vec<Vec<String>>> {
@@ -185,7 +229,8 @@ impl Session for Link {
                     NUMERIC_SCALE, DATETIME_PRECISION, COLLATION_NAME, GENERATION_EXPRESSION
              FROM information_schema.COLUMNS WHERE {its} ORDER BY ORDINAL_POSITION"
         );
-        let slots = self.records(&columns).await?.iter().map(slot).collect();
+        let columns = self.records(&columns).await?;
+        let (slots, load_charset) = (columns.iter().map(slot).collect(), load_charset(&columns));
         let indexes =
             format!("SELECT INDEX_NAME, COLUMN_NAME FROM information_schema.STATISTICS WHERE {its} AND NON_UNIQUE = 0");
         let mut unique = BTreeMap::<_, Vec<_>>::new();
@@ -217,7 +262,13 @@ impl Session for Link {
             None => None,
         };
         let obstacle = obstacle.map(|(cause, remedy)| Error::new(ErrorKind::Prerequisite, cause, remedy));
-        Ok(Some(Described { slots, unique: unique.into_values().collect(), obstacle, ..Described::default() }))
+        Ok(Some(Described {
+            slots,
+            unique: unique.into_values().collect(),
+            load_charset,
+            obstacle,
+            ..Described::default()
+        }))
     }
 
     async fn create(&mut self, table: &Table, source: &str) -> Result<()> {

@@ -1,6 +1,7 @@
 //! The PostgreSQL dialect: pipelined statements and `COPY`, its catalog, and the types of the tables that it makes.
 
 use std::collections::HashMap;
+use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,20 +11,23 @@ use postgres_protocol::escape::escape_identifier;
 use postgres_protocol::message::frontend;
 use serde::Deserialize;
 
+use super::binary::Wire;
 use super::quirk::Quirk;
-use super::session::{Database, Engine, Failure, Reason, Script, Session};
+use super::session::{Database, Engine, Failure, Payload, Reason, Script, Session};
 use super::target::{Described, Kind, Slot};
 use super::{WRITE_TIMEOUT, cascade};
 use crate::change::{Column, Table, TableName, Type};
 use crate::client::postgres::connect::{Purpose, connect};
 use crate::client::postgres::fault::{Fault, Step, state};
 use crate::client::postgres::settings::Settings;
-use crate::client::postgres::wire::{Connection, Values};
+use crate::client::postgres::wire::{BINARY, Connection, Values, statement};
 use crate::error::{Error, ErrorKind, Result};
 use crate::sink::SinkContext;
 
 /// The server answers only at the end of a request, so a long one would look like silence.
 const STATEMENTS_AT_ONCE: usize = 64;
+/// The server starts on a message only once it has all of it.
+const COPY_MESSAGE_BYTES: usize = 64 << 10;
 const MAX_NAME_BYTES: usize = 63;
 
 pub(super) struct Postgres {
@@ -72,18 +76,14 @@ impl Link {
     /// Sends all the requests without waiting, and hands each message of the answers to `hear`.
     async fn exchange<'a>(
         &mut self,
-        requests: impl Iterator<Item = (&'a str, Option<&'a str>)>,
+        requests: impl Iterator<Item = (&'a str, Option<&'a Payload>)>,
+        data: &[u8],
         mut hear: impl FnMut(u8, &[u8]),
     ) -> Result<(), Failure> {
-        let (mut bytes, mut pending) = (BytesMut::new(), 0);
-        for (sql, rows) in requests {
+        let (mut bytes, mut pending) = (BytesMut::with_capacity(data.len() + 4096), 0);
+        for (sql, payload) in requests {
             let unsendable = |why| Error::data(format!("a statement cannot be sent: {why}"), "exclude the table");
-            frontend::query(sql, &mut bytes).map_err(unsendable)?;
-            // After an error the server drops the rows unread.
-            if let Some(rows) = rows {
-                frontend::CopyData::new(rows.as_bytes()).map_err(unsendable)?.write(&mut bytes);
-                frontend::copy_done(&mut bytes);
-            }
+            request(sql, payload, data, &mut bytes).map_err(unsendable)?;
             pending += 1;
         }
         let Connection { inbox, outbox, settings, .. } = &mut self.connection;
@@ -111,6 +111,21 @@ impl Link {
     }
 }
 
+fn request(sql: &str, payload: Option<&Payload>, data: &[u8], out: &mut BytesMut) -> io::Result<()> {
+    match payload {
+        None => frontend::query(sql, out),
+        // After an error the server drops the rows unread.
+        Some(Payload::Rows(rows)) => {
+            frontend::query(sql, out)?;
+            for piece in data[rows.clone()].chunks(COPY_MESSAGE_BYTES) {
+                frontend::CopyData::new(piece)?.write(out);
+            }
+            Ok(frontend::copy_done(out))
+        }
+        Some(Payload::Parameters(values)) => statement(sql, BINARY, values.iter().map(|it| &data[it.clone()]), out),
+    }
+}
+
 #[derive(Deserialize)]
 struct Relation {
     kind: char,
@@ -135,6 +150,7 @@ struct Attribute {
     is_array: bool,
     /// These are of the type under any domains, or of its elements.
     base: String,
+    base_id: u32,
     category: char,
     delimiter: char,
     modifier: i32,
@@ -145,7 +161,7 @@ const DESCRIPTION: &str = "
            ARRAY(SELECT json_build_object(
                      'name', attname, 'declared', format_type(atttypid, atttypmod), 'is_nullable', NOT attnotnull,
                      'has_default', atthasdef OR attidentity <> '', 'is_generated', attgenerated <> '',
-                     'is_write_once', attidentity = 'a', 'is_array', base.is_array, 'base', base.typname,
+                     'is_write_once', attidentity = 'a', 'is_array', base.is_array, 'base', base.typname, 'base_id', base.id::int8,
                      'is_deterministic', coalesce((SELECT collisdeterministic FROM pg_collation WHERE oid = attcollation), true),
                      'category', base.typcategory, 'delimiter', base.typdelim, 'modifier', base.modifier)
                  FROM pg_attribute, LATERAL (
@@ -212,6 +228,8 @@ impl Attribute {
             is_loose: !(is_exact && self.is_deterministic || matches!(kind, Kind::Exact { scale: Some(_), .. })),
             kind: if self.is_array { Kind::Array(kind.into(), self.delimiter) } else { kind },
             quirk,
+            wire: Wire::of(self.base_id).filter(|_| !self.is_array),
+            base: self.base,
             name: self.name,
             declared: self.declared,
             is_nullable: self.is_nullable,
@@ -236,7 +254,7 @@ impl Session for Link {
                 counts.push(count.unwrap_or(0));
             }
         };
-        self.exchange(script.requests(STATEMENTS_AT_ONCE), hear).await
+        self.exchange(script.requests(STATEMENTS_AT_ONCE), &script.data, hear).await
     }
 
     async fn query(&mut self, sql: &str) -> Result<Vec<Vec<String>>> {
@@ -245,7 +263,7 @@ impl Session for Link {
             let text = |value: Option<&[u8]>| String::from_utf8_lossy(value.unwrap_or_default()).into_owned();
             rows.extend((tag == b'D').then(|| Values::of(body).map(text).collect()));
         };
-        self.exchange([(sql, None)].into_iter(), hear).await.map_err(|failure| failure.error)?;
+        self.exchange([(sql, None)].into_iter(), &[], hear).await.map_err(|failure| failure.error)?;
         Ok(rows)
     }
 
@@ -285,6 +303,7 @@ impl Session for Link {
             unique: found.unique,
             is_watched: found.is_watched,
             has_heirs: found.has_heirs,
+            load_charset: None,
             obstacle,
         }))
     }

@@ -12,7 +12,7 @@ use super::session::{Engine, Expectation, Failure, Reason, Script, Session};
 use crate::change::{Epoch, Held, Position, Span, TableId, TableName, Version, overlaps};
 use crate::config::list;
 use crate::error::{Error, ErrorKind, Result};
-use crate::sink::{Lease, SinkContext};
+use crate::sink::{Lease, SinkContext, Takeover};
 
 const FORMAT: &str = "1";
 /// How long a takeover goes on while locks keep it waiting.
@@ -138,21 +138,39 @@ impl Progress {
         script.end_expecting(Expectation::Claim, tables.iter().map(|table| claim.rows.get(table).unwrap_or(&1)).sum());
     }
 
+    /// Marks a transaction that will advance the progress only at its end, so that a successor can find and end it. Gives
+    /// the statement that takes the mark back, which is never committed. For MySQL.
+    pub fn enlist(&self, script: &mut Script, engine: Engine, claim: &Claim) -> String {
+        let (table, start) = (ids(claim.rows.keys().copied().min().into_iter()), "-CAST(CONNECTION_ID() AS SIGNED)");
+        script.add(format_args!(
+            "INSERT INTO tidemill.progress VALUES ({}, {table}, {start}, {}, {}, false, '', CONNECTION_ID())",
+            engine.literal(&self.incarnation),
+            claim.span.hashes.end(),
+            claim.epoch.0
+        ));
+        format!(
+            "DELETE FROM tidemill.progress WHERE {} AND table_id = {table} AND hash_start = {start}",
+            self.ours(engine)
+        )
+    }
+
     /// Takes the span from all earlier writers, and gives what they have committed.
     pub async fn take(&self, session: &mut dyn Session, lease: &Lease) -> Result<(Claim, Vec<Held>)> {
         let (span, deadline) = (&lease.span, Instant::now() + TAKEOVER_LIMIT);
-        let overlapping = format!(
-            "{} AND table_id IN ({}) AND hash_start <= {} AND hash_end >= {}",
-            self.ours(session.engine()),
-            ids(span.tables.iter().map(|(table, _)| *table)),
-            span.hashes.end(),
-            span.hashes.start()
-        );
+        let tables = ids(span.tables.iter().map(|(table, _)| *table));
+        let tables = format!("{} AND table_id IN ({tables})", self.ours(session.engine()));
+        let (first, last) = (span.hashes.start(), span.hashes.end());
+        let overlapping = format!("{tables} AND hash_start BETWEEN 0 AND {last} AND hash_end >= {first}");
+        let earlier = format!("{overlapping} AND epoch <= {}", lease.epoch.0);
+        if session.engine() != Engine::Postgres && lease.takeover != Takeover::Clean {
+            let marks = format!("{tables} AND hash_start < 0 AND hash_end BETWEEN {first} AND {last}");
+            session.evict(&format!("{marks} AND epoch <= {}", lease.epoch.0)).await?;
+        }
         let entries = loop {
             match self.replace(session, lease, &overlapping).await {
                 Err(failure) if failure.reason == Reason::Locked && Instant::now() < deadline => {
                     session.query("ROLLBACK").await?;
-                    session.evict(&format!("{overlapping} AND epoch <= {}", lease.epoch.0)).await?;
+                    session.evict(&earlier).await?;
                 }
                 outcome => break outcome.map_err(|failure| failure.error)?,
             }

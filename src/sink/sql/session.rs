@@ -54,6 +54,11 @@ pub(super) trait Database: Send + Sync + 'static {
 
     /// Its address, without secrets.
     fn name(&self) -> String;
+
+    /// How many sessions may share a span's inserts.
+    fn lanes(&self) -> usize {
+        1
+    }
 }
 
 /// One connection, with foreign keys and ordinary triggers off where the server allows that.
@@ -63,6 +68,11 @@ pub(super) trait Session: Send {
 
     /// Runs the statements in order, up to the first that fails, and gives how many rows each matched.
     async fn execute(&mut self, script: &Script, counts: &mut Vec<u64>) -> Result<(), Failure>;
+
+    /// Whether the server, and whatever stands before it, takes `LOAD DATA LOCAL`.
+    async fn may_load(&mut self) -> bool {
+        false
+    }
 
     /// The rows of a query as text, in which NULL is empty.
     async fn query(&mut self, sql: &str) -> Result<Vec<Vec<String>>>;
@@ -130,18 +140,26 @@ pub(super) enum Expectation {
 pub(super) struct Script {
     /// Each ends with a semicolon.
     pub sql: String,
-    /// The rows for the `COPY` statements.
-    pub data: String,
+    /// What the statements' payloads point into.
+    pub data: Vec<u8>,
+    pub may_load: bool,
     pub steps: Vec<Step>,
     /// Where the values of the last single statement begin in `sql`, with the index of each one's column.
     pub marks: Vec<(usize, usize)>,
 }
 
 #[cfg_attr(not(feature = "postgres"), allow(dead_code))]
+pub(super) enum Payload {
+    /// For `COPY` or `LOAD DATA`.
+    Rows(Range<usize>),
+    /// In binary.
+    Parameters(Vec<Range<usize>>),
+}
+
 pub(super) struct Step {
     /// In `sql`.
     pub end: usize,
-    pub data: Option<Range<usize>>,
+    payload: Option<Payload>,
     expects: Option<(Expectation, u64)>,
 }
 
@@ -164,32 +182,27 @@ impl Script {
     }
 
     pub fn end(&mut self) {
-        self.push(None, None);
+        self.end_with(None, None);
     }
 
     pub fn end_expecting(&mut self, expectation: Expectation, rows: u64) {
-        self.push(None, Some((expectation, rows)));
+        self.end_with(None, Some((expectation, rows)));
     }
 
-    /// Ends a `COPY`, whose rows begin at `start` in the data.
-    pub fn end_copy(&mut self, start: usize) {
-        self.push(Some(start..self.data.len()), None);
-    }
-
-    fn push(&mut self, data: Option<Range<usize>>, expects: Option<(Expectation, u64)>) {
+    pub fn end_with(&mut self, payload: Option<Payload>, expects: Option<(Expectation, u64)>) {
         self.sql.push(';');
-        self.steps.push(Step { end: self.sql.len(), data, expects });
+        self.steps.push(Step { end: self.sql.len(), payload, expects });
     }
 
-    /// The script in requests of at most `most` statements and about a megabyte. A `COPY` ends one, and comes with its rows.
-    pub fn requests(&self, most: usize) -> impl Iterator<Item = (&str, Option<&str>)> {
+    /// The script in requests of at most `most` statements and about a megabyte. One with a payload stands alone.
+    pub fn requests(&self, most: usize) -> impl Iterator<Item = (&str, Option<&Payload>)> {
         let (mut start, mut steps) = (0, &self.steps[..]);
         std::iter::from_fn(move || {
-            let is_last = |step: &Step| step.data.is_some() || step.end - start >= 1 << 20;
-            let count = steps.iter().take(most).position(is_last).map_or(steps.len().min(most), |index| index + 1);
+            let joins =
+                |pair: &&[Step]| pair.iter().all(|step| step.payload.is_none()) && pair[0].end - start < 1 << 20;
+            let count = 1 + steps.windows(2).take(most - 1).take_while(joins).count();
             let last = steps.split_off(..count)?.last()?;
-            let sql = &self.sql[std::mem::replace(&mut start, last.end)..last.end];
-            Some((sql, last.data.clone().map(|rows| &self.data[rows])))
+            Some((&self.sql[std::mem::replace(&mut start, last.end)..last.end], last.payload.as_ref()))
         })
     }
 }

@@ -1,10 +1,12 @@
-//! The statements that change a target's rows. Every name in them is quoted, and every value is a literal or `COPY` data.
+//! The statements that change a target's rows. Every name in them is quoted, and every value is a literal or data.
+
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::session::{Engine, Expectation, Script};
 use super::target::{Kind, Place, Target};
-use super::text::{Misfit, Text, text};
+use super::text::{Text, text};
 use crate::change::{Row, Value};
-use crate::error::{Error, Result};
+use crate::error::Result;
 
 /// A statement takes no more rows once it is this long.
 const STATEMENT_BYTES: usize = 256 << 10;
@@ -19,14 +21,6 @@ pub(super) struct Statements<'a> {
     scratch: String,
 }
 
-fn misfit(place: &Place, why: Misfit) -> Error {
-    let cause = format!("column {} is {}, and the value has {why}", place.slot.name, place.slot.declared);
-    Error::data(
-        cause,
-        "change the column in the target so that the value fits, or leave it out with sink.column-selectors",
-    )
-}
-
 impl Target {
     pub fn statements<'a>(&'a self, script: &'a mut Script) -> Statements<'a> {
         Statements { target: self, script, scratch: String::new() }
@@ -34,7 +28,7 @@ impl Target {
 
     /// Each value that has a place in the target, with the index of its column.
     #[inline]
-    fn placed<'a>(&'a self, row: Row<'a>) -> impl Iterator<Item = (usize, &'a Place, Value<'a>)> + Clone {
+    pub fn placed<'a>(&'a self, row: Row<'a>) -> impl Iterator<Item = (usize, &'a Place, Value<'a>)> + Clone {
         row.indexed().filter_map(|(index, _, value)| Some((index, self.columns.get(index)?.as_ref()?, value)))
     }
 
@@ -44,7 +38,7 @@ impl Target {
         Ok(script.sql)
     }
 
-    fn names<'a>(places: impl Iterator<Item = &'a Place>) -> String {
+    pub fn names<'a>(places: impl Iterator<Item = &'a Place>) -> String {
         Vec::from_iter(places.map(|place| &*place.quoted)).join(",")
     }
 
@@ -67,7 +61,7 @@ impl Statements<'_> {
     #[inline]
     fn value(&mut self, place: &Place, value: Value<'_>) -> Result<()> {
         let (engine, out) = (self.target.engine, &mut self.script.sql);
-        match text(engine, &place.slot, value, &mut self.scratch).map_err(|why| misfit(place, why))? {
+        match text(engine, &place.slot, value, &mut self.scratch).map_err(|why| place.misfit(why))? {
             Text::Null => out.push_str("NULL"),
             Text::Bare(text) if engine != Engine::Postgres => out.push_str(text),
             Text::Bare(text) | Text::Quoted(text) => engine.push_literal(out, text),
@@ -190,13 +184,16 @@ impl Statements<'_> {
         Ok(())
     }
 
-    pub fn insert_all<'r>(&mut self, rows: impl Iterator<Item = Row<'r>>) -> Result<()> {
-        if self.target.engine == Engine::Postgres { self.copy(rows) } else { self.values(rows, "") }
+    pub fn insert_all(&mut self, rows: &[Row<'_>]) -> Result<()> {
+        if rows.is_empty() || self.target.load(rows, self.script)? { Ok(()) } else { self.values(rows, "") }
     }
 
     /// Writes each row over the one with its key. The table must have no other unique key.
-    pub fn upsert_all<'r>(&mut self, rows: impl Iterator<Item = Row<'r>>) -> Result<()> {
+    pub fn upsert_all(&mut self, rows: &[Row<'_>]) -> Result<()> {
         let target = self.target;
+        if rows.is_empty() || !target.may_lack_rows.load(Relaxed) && target.overwrite(rows, self.script) {
+            return Ok(());
+        }
         let assign = |place: &Place| match target.engine {
             Engine::Postgres => format!("{0}=excluded.{0}", place.quoted),
             Engine::MySql | Engine::MariaDb => format!("{0}=VALUES({0})", place.quoted),
@@ -213,8 +210,8 @@ impl Statements<'_> {
         self.values(rows, &tail)
     }
 
-    fn values<'r>(&mut self, rows: impl Iterator<Item = Row<'r>>, tail: &str) -> Result<()> {
-        let (target, mut rows) = (self.target, rows.peekable());
+    fn values(&mut self, rows: &[Row<'_>], tail: &str) -> Result<()> {
+        let (target, mut rows) = (self.target, rows.iter().copied().peekable());
         while rows.peek().is_some() {
             let (start, mut separator) = (self.script.sql.len(), "VALUES (");
             self.raw(&target.insert_head(&[]));
@@ -227,42 +224,5 @@ impl Statements<'_> {
             self.script.add(tail);
         }
         Ok(())
-    }
-
-    fn copy<'r>(&mut self, rows: impl Iterator<Item = Row<'r>>) -> Result<()> {
-        let (target, data) = (self.target, &mut self.script.data);
-        let start = data.len();
-        for row in rows {
-            for (_, place, value) in target.placed(row) {
-                match text(target.engine, &place.slot, value, &mut self.scratch).map_err(|why| misfit(place, why))? {
-                    Text::Null => data.push_str("\\N"),
-                    Text::Bare(text) | Text::Quoted(text) => push_copy_field(data, text),
-                }
-                data.push('\t');
-            }
-            data.pop();
-            data.push('\n');
-        }
-        if data.len() > start {
-            let names = Target::names(target.places());
-            self.script.write(format_args!("COPY {} ({names}) FROM STDIN", target.quoted)).end_copy(start);
-        }
-        Ok(())
-    }
-}
-
-#[inline]
-fn push_copy_field(out: &mut String, text: &str) {
-    if text.bytes().fold(true, |is_plain, byte| is_plain & (byte > b'\r') & (byte != b'\\')) {
-        return out.push_str(text);
-    }
-    for c in text.chars() {
-        match c {
-            '\\' => out.push_str(r"\\"),
-            '\t' => out.push_str(r"\t"),
-            '\n' => out.push_str(r"\n"),
-            '\r' => out.push_str(r"\r"),
-            c => out.push(c),
-        }
     }
 }

@@ -1,7 +1,11 @@
 //! A table in the target, matched with one layout of the source's: where each column goes, and how changes may be folded.
 
+use std::sync::atomic::AtomicBool;
+
+use super::binary::Wire;
 use super::quirk::Quirk;
 use super::session::Engine;
+use super::text::Misfit;
 use crate::change::{Column, Table, TableName, Type};
 use crate::error::{Error, ErrorKind, Result};
 
@@ -15,6 +19,8 @@ pub(super) struct Described {
     pub is_watched: bool,
     /// A statement must say `ONLY`, to leave out the tables that inherit from it.
     pub has_heirs: bool,
+    /// The character set under which `LOAD DATA` reads its rows just as an `INSERT` would, if any.
+    pub load_charset: Option<&'static str>,
     /// Why it cannot be written as it is.
     pub obstacle: Option<Error>,
 }
@@ -25,6 +31,9 @@ pub(super) struct Slot {
     pub name: String,
     /// Its type, as SQL.
     pub declared: String,
+    /// The name of the type under any domains, and its binary form.
+    pub base: String,
+    pub wire: Option<Wire>,
     pub kind: Kind,
     pub quirk: Option<Quirk>,
     pub is_nullable: bool,
@@ -65,6 +74,11 @@ pub(super) enum Kind {
 
 impl Kind {
     pub const INTEGER: Self = Self::Exact { whole: None, scale: Some(0) };
+
+    /// Whether it has enough digits of a second.
+    pub fn keeps(&self, micros: i64) -> bool {
+        !matches!(*self, Self::Time(digits @ ..6) | Self::Timestamp(digits @ ..6) if micros % 10_i64.pow(6 - digits) != 0)
+    }
 
     fn takes(&self, ty: &Type) -> bool {
         let is_number = matches!(self, Self::Exact { .. } | Self::Float32 | Self::Float64);
@@ -115,12 +129,24 @@ pub(super) struct Target {
     pub is_filtered: bool,
     /// Whether several writers may share it by key.
     pub is_divisible: bool,
+    pub load_charset: Option<&'static str>,
+    /// Only an upsert will do: an update has missed a row, as one from before the changefeed's start.
+    pub may_lack_rows: AtomicBool,
 }
 
 pub(super) struct Place {
     pub slot: Slot,
     pub quoted: String,
     pub is_key: bool,
+}
+
+impl Place {
+    pub fn misfit(&self, why: Misfit) -> Error {
+        let cause = format!("column {} is {}, and the value has {why}", self.slot.name, self.slot.declared);
+        let remedy =
+            "change the column in the target so that the value fits, or leave it out with sink.column-selectors";
+        Error::data(cause, remedy)
+    }
 }
 
 impl Target {
@@ -194,6 +220,8 @@ impl Target {
             folding,
             is_watched: found.is_watched,
             is_filtered,
+            load_charset: found.load_charset,
+            may_lack_rows: AtomicBool::new(engine != Engine::Postgres),
         })
     }
 

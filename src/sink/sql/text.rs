@@ -125,12 +125,7 @@ fn check_number(kind: &Kind, digits: &str) -> Result<(), Misfit> {
 
 fn write_other(engine: Engine, kind: &Kind, value: Value<'_>, out: &mut String) -> Result<bool, Misfit> {
     let is_postgres = engine == Engine::Postgres;
-    let check_time = |micros: i64| match *kind {
-        Kind::Time(digits @ ..6) | Kind::Timestamp(digits @ ..6) if micros % 10_i64.pow(6 - digits) != 0 => {
-            Err("more digits of a second than the column")
-        }
-        _ => Ok(()),
-    };
+    let check_time = |micros| if kind.keeps(micros) { Ok(()) } else { Err("more digits of a second than the column") };
     match value {
         Value::Text(bits) if *kind == Kind::Bits && !is_postgres => {
             put(out, u64::from_str_radix(bits, 2).map_err(|_| "no number of up to 64 bits")?);

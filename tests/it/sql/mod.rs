@@ -1,6 +1,7 @@
 //! The SQL sink, between real servers of either engine. The tests name the faults from the field that they stand for.
 
 mod applying;
+mod bulk;
 mod fencing;
 mod refusals;
 mod types;
