@@ -8,8 +8,11 @@ use serde::{Deserialize, Serialize};
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// How to go on after a table's changes have a gap.
-pub(crate) const RELOAD_TABLE: &str = "exclude the table from the filter and resume. To carry it again, copy its rows \
-                                       yourself, then include it once more with snapshot \"never\"";
+pub(crate) const RELOAD_TABLE: &str = "copy the table again, with `tidemill run --resync TABLE` or Runtime::resync; \
+                                       or exclude the table from the filter and resume";
+
+/// What to do once all tables may have missed changes.
+pub(crate) const START_OVER: &str = "copy all tables again, with `tidemill run --resync '*.*'` or Runtime::resync";
 
 /// What went wrong and how to fix it. It never holds a secret.
 ///

@@ -5,18 +5,19 @@
 //! |---|---|
 //! | Run changefeeds | [`Runtime`], [`Changefeed`] |
 //! | Read changes | [`Batches`], [`Batch`], [`Change`] |
+//! | Compare two databases | [`Verification`] |
 //! | Write a sink | [`Sink`] |
 //! | Write a source | [`Source`], [`BlockBuilder`] |
 //!
 //! ```
-//! use tidemill::{Changefeed, Column, MemorySource, Runtime, Type, Value};
+//! use tidemill::{Changefeed, Column, MemorySource, Runtime, Snapshot, Type, Value};
 //!
 //! # #[tokio::main]
 //! # async fn main() -> tidemill::Result<()> {
 //! let shop = MemorySource::new();
 //! let orders = shop.create_table("shop", "orders", [Column::key("id", Type::Int64)])?;
 //! let runtime = Runtime::builder().ephemeral().source("memory", shop.clone()).start().await?;
-//! let mut batches = runtime.subscribe(Changefeed::new("orders", "memory://")).await?;
+//! let mut batches = runtime.subscribe(Changefeed::new("orders", "memory://").snapshot(Snapshot::Never)).await?;
 //!
 //! shop.transaction().insert(&orders, [Value::Int(7)]).commit()?;
 //! let batch = batches.next().await?.expect("the changefeed is running");
@@ -29,6 +30,7 @@
 #![forbid(unsafe_code)]
 
 mod actor;
+mod advice;
 mod change;
 #[cfg(any(feature = "postgres", feature = "mysql"))]
 mod client;
@@ -44,11 +46,16 @@ mod source;
 mod store;
 #[cfg(feature = "testkit")]
 pub mod testkit;
+#[cfg(any(feature = "postgres", feature = "mysql"))]
+mod verify;
 
+pub use advice::{Advice, Severity};
 pub use async_trait::async_trait;
 pub use change::*;
-pub use config::{Changefeed, Ordering, Snapshot, Uri};
-pub use control::{ControlEvent, ControlEventKind, ControlEvents, Fault, Response, SpanStatus, State, Status};
+pub use config::{Changefeed, ExistingRows, Ordering, Snapshot, Uri};
+pub use control::{
+    ControlEvent, ControlEventKind, ControlEvents, CopyProgress, Fault, Response, SpanStatus, State, Status,
+};
 pub use error::{Class, Error, ErrorKind, Result};
 pub use protocol::{
     Attempt, BlockedBy, CatchUp, CatchUpStage, MoveId, MoveKind, MoveOutcome, MoveStatus, MoveStep, NodeStatus, Stage,
@@ -56,15 +63,17 @@ pub use protocol::{
 pub use runtime::{Batches, Builder, Destination, Runtime};
 #[cfg(any(feature = "postgres", feature = "mysql"))]
 pub use sink::sql;
-pub use sink::{Batch, Lease, Sink, SinkContext, SinkFactory, Takeover};
+pub use sink::{Batch, Expected, Lease, Sink, SinkContext, SinkFactory, Takeover};
 #[cfg(feature = "mysql")]
 pub use source::mysql;
 #[cfg(feature = "postgres")]
 pub use source::postgres;
 pub use source::{
-    Capture, ChangeStream, Chunk, ChunkRequest, Event, Finding, MemorySource, MemoryTransaction, ReadRequest, Source,
-    SourceContext, SourceFactory, TableInfo,
+    Capture, ChangeStream, Chunks, CopyRequest, Event, Finding, Intention, MemorySource, MemoryTransaction,
+    ReadRequest, Source, SourceContext, SourceFactory, TableCopy, TableInfo,
 };
+#[cfg(any(feature = "postgres", feature = "mysql"))]
+pub use verify::{Difference, DifferenceKind, Verdict, Verification};
 
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]

@@ -23,10 +23,10 @@ enum Line {
     WarmDebezium,
 }
 
-struct Sample {
+pub struct Sample {
     line: Line,
-    rows: u64,
-    elapsed: Duration,
+    pub rows: u64,
+    pub elapsed: Duration,
     cpu: Duration,
     peak_rss_mib: f64,
 }
@@ -104,7 +104,7 @@ fn check_topics(topics: &Topics, run: &str, expected: Count) -> Result {
     topics.remove()
 }
 
-fn second_half(ended: &Ended) -> Result<Sample> {
+pub fn second_half(ended: &Ended) -> Result<Sample> {
     let numbers = ended.stdout.split_whitespace().map(str::parse).collect::<std::result::Result<Vec<u64>, _>>();
     let Ok(&[rows, nanos, cpu_nanos]) = numbers.as_deref() else {
         return Err(format!("Debezium should have printed three numbers, not: {}", ended.stdout).into());

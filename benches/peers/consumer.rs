@@ -30,7 +30,7 @@ pub enum Consumer {
     Recvlogical,
     /// The Debezium embedded engine
     Debezium,
-    /// A PostgreSQL subscription, or a MySQL replica
+    /// A PostgreSQL subscription or a MySQL replica; for a copy, the server's own tools
     Native,
 }
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use tidemill::{
-    Capture, ChangeStream, Chunk, ChunkRequest, Finding, ReadRequest, Result, Source, TableId, TableInfo, Watermark,
+    Capture, ChangeStream, CopyRequest, Finding, ReadRequest, Result, Source, TableCopy, TableId, TableInfo, Watermark,
     async_trait,
 };
 
@@ -37,8 +37,12 @@ impl<S: Source> Source for Counted<S> {
         self.0.audit(captures).await
     }
 
-    async fn copy_chunk(&self, request: ChunkRequest) -> Result<Chunk> {
-        self.0.copy_chunk(request).await
+    async fn estimate(&self, table: TableId) -> Result<u64> {
+        self.0.estimate(table).await
+    }
+
+    async fn copy(&self, request: CopyRequest) -> Result<TableCopy> {
+        self.0.copy(request).await
     }
 
     async fn release(&self, upto: &Watermark) -> Result<()> {

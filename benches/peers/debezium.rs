@@ -16,6 +16,7 @@ pub enum Goal {
     Mark,
     Backlog,
     Latency,
+    Snapshot,
 }
 
 /// Fetches the jars and compiles our consumer, the first time that it is called.
@@ -46,12 +47,13 @@ pub fn reserve(server: &Server, slot: &str) -> Result {
 pub fn command(server: &Server, slot: &str, goal: Goal, rows: u64, brokers: Option<&str>) -> Result<Command> {
     let (mode, batch, queue, poll_ms) = match goal {
         Goal::Mark => ("mark", 2048, 8192, 10),
-        Goal::Backlog => ("backlog", 8192, 32768, 10),
+        Goal::Backlog | Goal::Snapshot => ("backlog", 8192, 32768, 10),
         Goal::Latency => ("latency", 2048, 8192, 1),
     };
-    let uri = &server.uri;
+    let (uri, snapshot) = (&server.uri, if matches!(goal, Goal::Snapshot) { "initial" } else { "no_data" });
     let settings = format!(
         "uri={uri}
+        snapshot.mode={snapshot}
         slot.name={slot}
         publication.name={PUBLICATION}
         topic.prefix={slot}

@@ -6,6 +6,7 @@
 mod backlog;
 mod broker;
 mod consumer;
+mod copy;
 mod counted;
 mod debezium;
 mod host;
@@ -51,6 +52,12 @@ enum Part {
     PostgresToPostgres,
     /// Both backlogs, from MySQL into another
     MysqlToMysql,
+    /// The initial copy of W1's table, into Debezium JSON
+    Copy,
+    /// The same, into another PostgreSQL
+    PostgresCopy,
+    /// The same, from MySQL into another
+    MysqlCopy,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -63,7 +70,9 @@ impl Part {
     /// The backlog of each of its trials. A trial is what is measured on one set of servers.
     fn trials(self, options: &Options) -> Vec<Backlog> {
         match self {
-            Self::W1 | Self::Latency | Self::Moves => vec![Backlog::W1],
+            Self::W1 | Self::Latency | Self::Moves | Self::Copy | Self::PostgresCopy | Self::MysqlCopy => {
+                vec![Backlog::W1]
+            }
             Self::W2 => vec![Backlog::W2],
             Self::Kafka | Self::Mysql | Self::PostgresToPostgres | Self::MysqlToMysql => options.backlogs.clone(),
         }
@@ -75,7 +84,7 @@ impl Part {
 #[command(bin_name = "cargo bench --bench peers --")]
 struct Options {
     /// What to measure
-    #[arg(default_values = ["w1", "w2", "latency", "moves", "kafka", "mysql", "postgres-to-postgres", "mysql-to-mysql"])]
+    #[arg(default_values_t = Part::value_variants().to_vec(), value_enum)]
     parts: Vec<Part>,
     /// Whom to measure
     #[arg(long, value_delimiter = ',', default_value = "tidemill,stdout,host,pg_recvlogical,debezium,native")]
@@ -132,6 +141,8 @@ fn measure(part: Part, backlog: Backlog, options: &Options) -> Result {
         Part::PostgresToPostgres | Part::MysqlToMysql => {
             replication::measure(&server, &Server::target()?, workload, options)
         }
+        Part::Copy => copy::measure(&server, None, workload, options),
+        Part::PostgresCopy | Part::MysqlCopy => copy::measure(&server, Some(&Server::target()?), workload, options),
         Part::Moves => moves::measure(&server, options),
         Part::Latency => latency::measure(&server, options),
     }
@@ -139,11 +150,12 @@ fn measure(part: Part, backlog: Backlog, options: &Options) -> Result {
 
 fn serve(part: Part, backlog: Backlog) -> Result {
     let script = format!("{HERE}/with-server");
-    let engine = matches!(part, Part::Mysql | Part::MysqlToMysql).then_some("--mysql");
+    let engine = matches!(part, Part::Mysql | Part::MysqlToMysql | Part::MysqlCopy).then_some("--mysql");
     let mut command = Command::new(&script);
     command.args(engine).args((backlog == Backlog::W2).then_some("--sysbench"));
     command.args(matches!(part, Part::Moves | Part::Kafka).then_some("--kafka"));
-    if matches!(part, Part::PostgresToPostgres | Part::MysqlToMysql) {
+    command.args((part == Part::MysqlCopy).then_some("--mysql-clients"));
+    if matches!(part, Part::PostgresToPostgres | Part::MysqlToMysql | Part::PostgresCopy | Part::MysqlCopy) {
         command.arg(&script).args(engine).arg("--target");
     }
     command.arg(std::env::current_exe()?).args(["--served", &name(part), "--served-backlog", &name(backlog)]);

@@ -78,7 +78,7 @@ pub fn measure(source: &Server, target: &Server, workload: Workload, options: &O
     Ok(())
 }
 
-fn check(target: &Server, expected: &str, when: &str) -> Result {
+pub fn check(target: &Server, expected: &str, when: &str) -> Result {
     let found = target.fingerprint()?;
     if found == expected {
         Ok(())

@@ -139,6 +139,17 @@ impl Block {
         packer.seal(self.watermark().clone())
     }
 
+    /// The same changes with the versions from `first` on, as a transaction that ends with them.
+    pub(crate) fn numbered(self, first: Version, time_micros: i64) -> Self {
+        let Outline { ref tables, count, alone, .. } = *self.outline;
+        let mut bytes = bytes::BytesMut::from(self.bytes);
+        super::chunk::renumber(&mut bytes, first, time_micros);
+        let last = |more: usize| Version { ordinal: first.ordinal.wrapping_add(more as u32), ..first };
+        let (range, watermark) = (count.checked_sub(1).map(|more| (first, last(more))), Watermark::at(first.position));
+        let outline = Outline { tables: tables.clone(), range, count, watermark, alone };
+        Self { outline: Arc::new(outline), bytes: bytes.freeze() }
+    }
+
     /// The operation of a block that stands alone.
     pub(crate) fn lone_op(&self) -> Option<Op> {
         self.changes().next().map(|change| change.op()).filter(|_| self.outline.alone)

@@ -171,7 +171,7 @@ impl BlockBuilder {
 }
 
 #[inline]
-fn check_rows(op: Op, table: &Table, before: Option<&RowBuf>, after: Option<&RowBuf>) -> Result<()> {
+pub(super) fn check_rows(op: Op, table: &Table, before: Option<&RowBuf>, after: Option<&RowBuf>) -> Result<()> {
     let fits = match op {
         Op::Insert | Op::Read => before.is_none() && after.is_some(),
         Op::Update => after.is_some(),

@@ -27,15 +27,19 @@ impl Change<'_> {
         Some(if events.next().is_some() { self } else { first })
     }
 
+    /// Whether it gives a row another key, under which only its old row can complete it.
+    pub(crate) fn moves_unsent_values(&self) -> bool {
+        self.entry.key_changed && self.after().is_some_and(|row| row.cells().any(|(.., cell)| cell == Cell::UNCHANGED))
+    }
+
     /// Why the parts of a split table could not deliver this change independently of one another.
     pub(crate) fn needs_whole_table(&self) -> Option<&'static str> {
         let Some(key) = self.key() else {
             return Some(if self.table().has_key() { "a change to the whole table" } else { "a row without a key" });
         };
-        let lacks_values = || self.after().is_some_and(|row| row.cells().any(|(_, _, cell)| cell == Cell::UNCHANGED));
         if !key.cells().all(|(_, _, cell)| cell.was_sent()) {
             Some("a row whose key the source did not send")
-        } else if self.entry.key_changed && lacks_values() {
+        } else if self.moves_unsent_values() {
             Some("a key change that takes over values which the source did not send")
         } else {
             None

@@ -2,6 +2,7 @@
 
 mod block;
 mod builder;
+mod chunk;
 mod de;
 mod hash;
 mod position;
@@ -15,6 +16,7 @@ mod value;
 pub use block::Block;
 pub(crate) use block::{Outline, Packer};
 pub use builder::{BlockBuilder, Transaction};
+pub use chunk::{Chunk, View};
 pub use de::Field;
 pub(crate) use de::{Shape, non_finite};
 pub use position::{Position, Version, Watermark};
@@ -22,7 +24,7 @@ pub use record::{Change, Op};
 pub use row::{Row, RowBuf};
 pub use span::{Epoch, Held, NodeId, Span, SpanId};
 pub(crate) use span::{covers, overlaps};
-pub use table::{Cascade, Column, Declared, Reaction, Table, TableId, TableName, Type};
+pub use table::{Cascade, Column, Declared, Index, Reaction, Table, TableId, TableName, Type};
 pub(crate) use time::Iso;
 pub use time::{Date, Interval, Time, Timestamp};
 pub use value::{Array, Record, Value};

@@ -52,7 +52,7 @@ impl Op {
 
     /// Whether a sink gets it through a call of its own, and so in a block of its own.
     pub(crate) fn stands_alone(self) -> bool {
-        matches!(self, Self::Ddl | Self::Reset)
+        matches!(self, Self::Ddl | Self::Reset | Self::ReadDone)
     }
 }
 
@@ -84,16 +84,31 @@ impl<'a> Entry<'a> {
         let mut rest = &mut header[..];
         rest.put_u32_le(table);
         rest.put_slice(&[self.op as u8, flags]);
-        rest.put_u64_le(self.version.position.generation());
-        rest.put_u64_le(self.version.position.offset());
-        rest.put_u32_le(self.version.ordinal);
-        rest.put_i64_le(self.commit_micros);
+        Self::put_stamp(&mut rest, self.version, self.commit_micros);
         rest.put_u64_le(self.transaction_id);
         rest.put_u32_le(before.len() as u32);
         rest.put_u32_le(after.len() as u32);
         out.extend_from_slice(&header);
         out.extend_from_slice(before);
         out.extend_from_slice(after);
+    }
+
+    /// Writes another version and time into the first entry of `bytes`, and gives its length.
+    #[inline]
+    pub fn restamp(bytes: &mut [u8], version: Version, micros: i64) -> Option<usize> {
+        let mut rest = &*bytes;
+        Entry::decode(&mut rest)?;
+        let length = bytes.len() - rest.len();
+        Self::put_stamp(&mut bytes.get_mut(6..)?, version, micros);
+        Some(length)
+    }
+
+    #[inline]
+    fn put_stamp(out: &mut &mut [u8], version: Version, micros: i64) {
+        out.put_u64_le(version.position.generation());
+        out.put_u64_le(version.position.offset());
+        out.put_u32_le(version.ordinal);
+        out.put_i64_le(micros);
     }
 
     /// Takes one entry off the front, with the index of its table.
@@ -183,7 +198,6 @@ impl<'a> Change<'a> {
     }
 
     /// Whether it is an update that gives the row another key.
-    #[cfg(any(feature = "postgres", feature = "mysql"))]
     pub(crate) fn changes_key(&self) -> bool {
         self.entry.key_changed
     }

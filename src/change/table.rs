@@ -47,6 +47,27 @@ pub struct Table {
     /// The foreign keys through which a change to it changes other rows, directly or in turn, without the log saying so.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub cascades: Vec<Cascade>,
+    /// Its indexes beside the key's. Only a copy's layout has them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub indexes: Vec<Index>,
+    /// The columns that number new rows, each with the number that comes next. Only a copy's layout has them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub counters: Vec<(String, u64)>,
+}
+
+/// An index at the source.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Index {
+    /// Its name.
+    pub name: String,
+    /// Whether it keeps rows from having the same values.
+    pub is_unique: bool,
+    /// The columns that it depends on. Those of a plain one are in its order.
+    pub columns: Vec<String>,
+    /// Whether it is an ordered index on just those columns, which any engine can make.
+    pub is_plain: bool,
+    /// How the source's own engine would make it: in PostgreSQL from `USING` on, in MySQL all after `ADD`.
+    pub definition: String,
 }
 
 /// A foreign key whose actions the source carries out and does not log. Its tables have the source's names.
@@ -80,7 +101,8 @@ pub enum Reaction {
 impl Table {
     /// A table with these columns.
     pub fn new(id: TableId, name: TableName, columns: impl IntoIterator<Item = Column>) -> Self {
-        Self { id, name, columns: columns.into_iter().collect(), routed_from: None, cascades: Vec::new() }
+        let (routed_from, cascades, indexes, counters) = Default::default();
+        Self { id, name, columns: columns.into_iter().collect(), routed_from, cascades, indexes, counters }
     }
 
     /// Its name before any routing.

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use tidemill::{Error, ErrorKind, Result, Uri};
+use tidemill::{Changefeed, Error, ErrorKind, ExistingRows, Result, Snapshot, Uri};
 
 #[derive(clap::Args)]
 pub struct SourceArgs {
@@ -18,6 +18,57 @@ impl SourceArgs {
     pub fn uri(&self) -> Result<Uri> {
         uri("--source-uri", &self.source_uri, self.source_password_file.as_deref(), "TIDEMILL_SOURCE_PASSWORD")
     }
+}
+
+/// What says which rows go where.
+#[derive(clap::Args)]
+pub struct FeedArgs {
+    /// A file that holds the sink's password. TIDEMILL_SINK_PASSWORD may hold it instead.
+    #[arg(long, value_name = "FILE")]
+    sink_password_file: Option<PathBuf>,
+    /// schema.table globs; ! excludes [default: all user tables]
+    #[arg(long, value_name = "GLOB,...")]
+    tables: Vec<String>,
+    /// Changefeed settings in TOML
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+}
+
+impl FeedArgs {
+    pub fn sink(&self, uri_text: &str) -> Result<Uri> {
+        uri("--sink-uri", uri_text, self.sink_password_file.as_deref(), "TIDEMILL_SINK_PASSWORD")
+    }
+
+    pub fn changefeed(&self, id: &str, source: &Uri, sink: &Uri) -> Result<Changefeed> {
+        let changefeed = Changefeed::new(id, source.with_secrets()).sink(sink.with_secrets());
+        let changefeed = changefeed.tables(self.tables.iter().flat_map(|list| table_rules(list)));
+        Ok(given(changefeed, self.config.as_deref().map(read).transpose()?, Changefeed::settings))
+    }
+}
+
+#[derive(clap::Args)]
+pub struct CopyArgs {
+    /// What becomes of existing rows [default: initial; for an ephemeral run, never]
+    #[arg(long)]
+    pub snapshot: Option<Snapshot>,
+    /// What becomes of the rows that a target's table has already
+    #[arg(long, value_name = "CHOICE", default_value = "refuse")]
+    on_existing_rows: ExistingRows,
+    /// The most bytes a second for a copy or a catch-up, such as 20MiB [default: what live traffic leaves]
+    #[arg(long, value_name = "RATE", value_parser = |text: &str| size(text.strip_suffix("/s").unwrap_or(text)))]
+    catch_up_rate: Option<usize>,
+}
+
+impl CopyArgs {
+    pub fn apply(&self, changefeed: Changefeed) -> Changefeed {
+        let changefeed = given(changefeed.on_existing_rows(self.on_existing_rows), self.snapshot, Changefeed::snapshot);
+        given(changefeed, self.catch_up_rate.map(|rate| rate as u64), Changefeed::catch_up_rate)
+    }
+}
+
+/// Calls `set` if there is a value.
+pub fn given<T, V>(target: T, value: Option<V>, set: fn(T, V) -> T) -> T {
+    value.into_iter().fold(target, set)
 }
 
 /// The URI with its password: from the file if one is given, else its own, else from the environment.

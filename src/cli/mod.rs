@@ -1,11 +1,14 @@
 //! The commands. Data goes to standard output; logs, progress and errors go to standard error.
 
 mod args;
+mod check;
 mod demo;
+mod progress;
 mod run;
 mod signals;
 mod simulate;
 mod source;
+mod verify;
 
 use std::fmt::Display;
 use std::io::{IsTerminal, Write};
@@ -25,6 +28,8 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// List every unmet prerequisite of a changefeed with its fix, and the risks.
+    Check(Box<check::Args>),
     /// Replay the story of an overloaded node on a built-in source, and verify the result. Needs no server.
     Demo,
     /// Run one changefeed, created or resumed.
@@ -34,6 +39,8 @@ enum Command {
     /// Show or remove what Tidemill has left on a source.
     #[command(subcommand)]
     Source(source::Command),
+    /// Compare two databases while changes flow, list the keys that differ, and mend them.
+    Verify(Box<verify::Args>),
 }
 
 pub fn main() -> ExitCode {
@@ -51,19 +58,20 @@ pub fn main() -> ExitCode {
     let logs = tracing_subscriber::fmt().with_env_filter(filter).with_target(false).log_internal_errors(false);
     logs.with_writer(std::io::stderr).with_ansi(std::io::stderr().is_terminal()).init();
 
+    let failure = ExitCode::from(if matches!(command, Command::Verify(_)) { 2 } else { 1 });
+    let done = |()| ExitCode::SUCCESS;
     let outcome = match command {
-        Command::Demo => block_on(demo::run()),
-        Command::Run(args) => block_on(run::run(*args)),
-        Command::Simulate(args) => simulate::run(args),
-        Command::Source(command) => block_on(source::run(command)),
+        Command::Check(args) => block_on(check::run(*args)),
+        Command::Demo => block_on(demo::run()).map(done),
+        Command::Run(args) => block_on(run::run(*args)).map(done),
+        Command::Simulate(args) => simulate::run(args).map(done),
+        Command::Source(command) => block_on(source::run(command)).map(done),
+        Command::Verify(args) => block_on(verify::run(*args)),
     };
-    match outcome {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            say(masked(format!("error: {}\n  fix: {}", error.cause(), error.remedy())));
-            ExitCode::FAILURE
-        }
-    }
+    outcome.unwrap_or_else(|error| {
+        say(masked(format!("error: {}\n  fix: {}", error.cause(), error.remedy())));
+        failure
+    })
 }
 
 /// A URI that was given in the wrong place is quoted back in the message, and must not show its secrets.
@@ -78,7 +86,7 @@ fn masked(message: String) -> String {
     })
 }
 
-fn block_on(command: impl Future<Output = Result<(), Error>>) -> Result<(), Error> {
+fn block_on<T>(command: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
     let tokio = tokio::runtime::Builder::new_current_thread().enable_all().build();
     let tokio = tokio.map_err(|error| unavailable("start", &error))?;
     let outcome = tokio.block_on(command);
@@ -95,6 +103,10 @@ fn say(line: impl Display) {
 /// A line on standard output, likewise.
 fn show(line: impl Display) {
     let _ = writeln!(std::io::stdout(), "{line}");
+}
+
+fn show_json(value: &impl serde::Serialize) {
+    show(serde_json::to_string(value).unwrap_or_default());
 }
 
 fn unavailable(action: &str, error: &std::io::Error) -> Error {

@@ -4,7 +4,8 @@ use std::path::PathBuf;
 
 use tidemill::{Changefeed, Error, ErrorKind, Position, Result, Runtime, Snapshot, State};
 
-use super::args::{self, SourceArgs};
+use super::args::{self, CopyArgs, FeedArgs, SourceArgs, given};
+use super::progress;
 use super::signals::{Signals, output_closed};
 use super::source::tell_what_remains;
 use super::{say, unavailable};
@@ -20,21 +21,19 @@ pub struct Args {
     /// Where changes go: postgres://…/database, mysql://…/, or with ?protocol=json, debezium or canal-json, stdout://, blackhole:// or kafka://host:port/topic
     #[arg(long, value_name = "URI", default_value = "stdout://")]
     sink_uri: String,
-    /// A file that holds the sink's password. TIDEMILL_SINK_PASSWORD may hold it instead.
-    #[arg(long, value_name = "FILE")]
-    sink_password_file: Option<PathBuf>,
+    #[command(flatten)]
+    feed: FeedArgs,
     /// The changefeed's name in the data directory [default: default]
     #[arg(short, long, value_name = "ID")]
     changefeed_id: Option<String>,
     /// Where changefeeds and checkpoints are kept [default: ./tidemill-data]
     #[arg(long, value_name = "DIR")]
     data_dir: Option<PathBuf>,
-    /// schema.table globs; ! excludes [default: all user tables]
+    #[command(flatten)]
+    copy: CopyArgs,
+    /// Copy these tables of the stored changefeed again; '*.*' also gets past lost history
     #[arg(long, value_name = "GLOB,...")]
-    tables: Vec<String>,
-    /// What becomes of existing rows [default: initial; for an ephemeral run, never]
-    #[arg(long)]
-    snapshot: Option<Snapshot>,
+    resync: Vec<String>,
     /// Start after this position in retained history; implies --snapshot never
     #[arg(long, value_name = "POSITION")]
     start_position: Option<Position>,
@@ -44,9 +43,6 @@ pub struct Args {
     /// Exit once all that was committed before the start is delivered and the checkpoint is stored
     #[arg(long)]
     until_caught_up: bool,
-    /// Changefeed settings in TOML
-    #[arg(long, value_name = "FILE")]
-    config: Option<PathBuf>,
     /// Nodes in this process [default: 2]
     #[arg(long, value_name = "N")]
     nodes: Option<u32>,
@@ -58,25 +54,19 @@ pub struct Args {
     disk_cap: Option<usize>,
 }
 
-/// Calls `set` if there is a value.
-fn given<T, V>(target: T, value: Option<V>, set: fn(T, V) -> T) -> T {
-    value.into_iter().fold(target, set)
-}
-
 pub async fn run(args: Args) -> Result<()> {
     let source = args.source.uri()?;
-    let sink = args::uri("--sink-uri", &args.sink_uri, args.sink_password_file.as_deref(), "TIDEMILL_SINK_PASSWORD")?;
+    let sink = args.feed.sink(&args.sink_uri)?;
     let ephemeral =
         matches!(sink.scheme(), "stdout" | "blackhole") && args.changefeed_id.is_none() && args.data_dir.is_none();
     let data_dir = args.data_dir.unwrap_or_else(|| "./tidemill-data".into());
     let id = args.changefeed_id.as_deref().unwrap_or("default");
 
-    let mut changefeed = Changefeed::new(id, source.with_secrets()).sink(sink.with_secrets());
-    changefeed = changefeed.tables(args.tables.iter().flat_map(|list| args::table_rules(list)));
-    changefeed = given(changefeed, args.snapshot.or(ephemeral.then_some(Snapshot::Never)), Changefeed::snapshot);
+    let mut changefeed =
+        given(args.feed.changefeed(id, &source, &sink)?, ephemeral.then_some(Snapshot::Never), Changefeed::snapshot);
+    changefeed = args.copy.apply(changefeed).resync(args.resync.iter().flat_map(|list| args::table_rules(list)));
     changefeed = given(changefeed, args.start_position, Changefeed::start_position);
     changefeed = given(changefeed, args.target_position, Changefeed::target_position);
-    changefeed = given(changefeed, args.config.as_deref().map(args::read).transpose()?, Changefeed::settings);
 
     let mut builder = Runtime::builder().resume_stored(false);
     builder = if ephemeral { builder.ephemeral() } else { builder.data_dir(&data_dir) };
@@ -92,12 +82,15 @@ pub async fn run(args: Args) -> Result<()> {
         started = true;
         let after = runtime.status(id).map(|status| status.checkpoint).unwrap_or_default();
         say(format_args!("delivering changes after {after} from {source} to {sink}"));
-        if args.until_caught_up { runtime.caught_up(id).await.map(drop) } else { runtime.ended(id).await }
+        let end = async {
+            if args.until_caught_up { runtime.caught_up(id).await.map(drop) } else { runtime.ended(id).await }
+        };
+        progress::beside(&runtime, id, end).await
     };
     let interrupted = |kind, cause: &str| Error::new(kind, cause, "run it again; it resumes from its checkpoint");
     let mut outcome = tokio::select! {
         outcome = work => outcome,
-        () = signals.next() => match args.until_caught_up {
+        () = signals.next() => match args.until_caught_up || args.copy.snapshot == Some(Snapshot::Only) {
             true => Err(interrupted(ErrorKind::Interrupted, "interrupted before it had caught up")),
             false => Ok(()),
         },

@@ -6,11 +6,8 @@ pub mod mysql;
 pub mod postgres;
 
 use crate::config::{Uri, unknown};
+pub(crate) use crate::error::START_OVER;
 use crate::error::{Error, ErrorKind, Result};
-
-/// What to do once all tables may have missed changes.
-pub const START_OVER: &str =
-    "remove the changefeed, reload its target from the source, and create it again with snapshot \"never\"";
 
 pub fn gap(cause: String) -> Error {
     Error::new(ErrorKind::HistoryGone, cause, START_OVER)

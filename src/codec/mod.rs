@@ -104,6 +104,8 @@ impl Encoder {
                 json.value(change, extent, out);
                 true
             }
+            // They have only a truncation for it, which would cost a consumer the rows that it had from elsewhere.
+            _ if change.op() == crate::Op::Reset && !change.replaces_rows() => false,
             Dialect::Debezium(debezium) => debezium.value(change, extent, out),
             Dialect::Canal(canal) => canal.value(change, extent, out),
         }

@@ -17,13 +17,26 @@ const MAX_ID_LENGTH: usize = 128;
 #[cfg_attr(feature = "cli", derive(clap::ValueEnum))]
 #[non_exhaustive]
 pub enum Snapshot {
-    /// The sink must end up with every row. Tidemill does not copy rows, so a table that has any is refused.
+    /// Copy them, then deliver the changes that follow.
     #[default]
     Initial,
     /// Start from now, and deliver only later changes.
     Never,
-    /// Copy the rows and finish. Refused, because Tidemill does not copy rows.
+    /// Copy them, and finish.
     Only,
+}
+
+/// What becomes of the rows that a target's table has before it is copied to.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "cli", derive(clap::ValueEnum))]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum ExistingRows {
+    /// They are kept, and the table is refused.
+    #[default]
+    Refuse,
+    /// The copy takes their place, in one transaction once it is complete.
+    Replace,
 }
 
 /// One source, a table filter and one sink. Mistakes are reported when the runtime is given it.
@@ -35,6 +48,9 @@ pub struct Changefeed {
     sink: Option<String>,
     tables: Vec<String>,
     snapshot: Option<Snapshot>,
+    existing_rows: ExistingRows,
+    catch_up_rate: Option<u64>,
+    resync: Vec<String>,
     start: Option<Position>,
     target: Option<Position>,
     ordering: Option<Ordering>,
@@ -51,6 +67,9 @@ impl Changefeed {
             sink: None,
             tables: Vec::new(),
             snapshot: None,
+            existing_rows: ExistingRows::default(),
+            catch_up_rate: None,
+            resync: Vec::new(),
             start: None,
             target: None,
             ordering: None,
@@ -72,6 +91,22 @@ impl Changefeed {
     /// What becomes of existing rows, when the changefeed takes a table on.
     pub fn snapshot(self, snapshot: Snapshot) -> Self {
         Self { snapshot: Some(snapshot), ..self }
+    }
+
+    /// What becomes of the rows that a target's table has already.
+    pub fn on_existing_rows(self, existing_rows: ExistingRows) -> Self {
+        Self { existing_rows, ..self }
+    }
+
+    /// The most bytes a second that it copies, and that each node reads of the source's history for it.
+    pub fn catch_up_rate(self, bytes_per_second: u64) -> Self {
+        Self { catch_up_rate: Some(bytes_per_second), ..self }
+    }
+
+    /// Has a stored changefeed copy the tables that match these globs again, as
+    /// [`Runtime::resync`](crate::Runtime::resync) does. It is not stored.
+    pub fn resync(self, rules: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self { resync: rules.into_iter().map(Into::into).collect(), ..self }
     }
 
     /// Starts after this position in the source's retained history. It implies [`Snapshot::Never`].
@@ -108,12 +143,9 @@ impl Changefeed {
             return Err(Error::config(format!("{:?} is not a changefeed id", self.id), remedy));
         }
         let snapshot = match (self.snapshot, self.start) {
-            (Some(Snapshot::Only), _) => {
-                let cause = "snapshot \"only\" copies existing rows, which Tidemill cannot do";
-                return Err(Error::config(cause, "copy them with the database's own tools, such as pg_dump"));
-            }
-            (Some(Snapshot::Initial), Some(_)) => {
-                return Err(Error::config("a start position rules out snapshot \"initial\"", "give only one of them"));
+            (Some(Snapshot::Initial | Snapshot::Only), Some(_)) => {
+                let cause = "a start position rules out a snapshot other than \"never\"";
+                return Err(Error::config(cause, "give only one of them"));
             }
             (_, Some(_)) => Snapshot::Never,
             (snapshot, None) => snapshot.unwrap_or_default(),
@@ -123,6 +155,11 @@ impl Changefeed {
         if memory_quota == 0 {
             return Err(Error::config("memory-quota is 0", "give a number of bytes, or leave it out"));
         }
+        if self.catch_up_rate == Some(0) {
+            return Err(Error::config("the catch-up rate is 0", "give a number of bytes a second, or leave it out"));
+        }
+        let resync =
+            (!self.resync.is_empty()).then(|| Filter::new(&self.resync, settings.case_sensitive)).transpose()?;
         let rules = if self.tables.is_empty() { &settings.filter.rules } else { &self.tables };
         let uri = |role: &str, text: &str| text.parse().map_err(|error: Error| error.about(role));
         let definition = Definition {
@@ -136,9 +173,12 @@ impl Changefeed {
             sink_options: settings.sink_options.clone(),
             retry_limit: settings.retry_limit()?,
             max_retained_bytes: settings.max_retained_bytes()?,
+            is_copy_only: snapshot == Snapshot::Only,
+            existing_rows: self.existing_rows,
+            catch_up_rate: self.catch_up_rate,
             id: self.id,
         };
-        Ok(Request { definition, snapshot, start: self.start })
+        Ok(Request { definition, snapshot, start: self.start, resync })
     }
 }
 
@@ -154,6 +194,8 @@ pub(crate) struct Request {
     pub definition: Definition,
     pub snapshot: Snapshot,
     pub start: Option<Position>,
+    /// The tables that it has already, and is to copy again.
+    pub resync: Option<Filter>,
 }
 
 /// What is stored of a changefeed's description.
@@ -174,4 +216,10 @@ pub(crate) struct Definition {
     /// None for the default.
     pub retry_limit: Option<Duration>,
     pub max_retained_bytes: Option<u64>,
+    #[serde(default)]
+    pub is_copy_only: bool,
+    #[serde(default)]
+    pub existing_rows: ExistingRows,
+    #[serde(default)]
+    pub catch_up_rate: Option<u64>,
 }

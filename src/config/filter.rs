@@ -92,6 +92,11 @@ impl Filter {
         Ok(Self { rules, case_sensitive })
     }
 
+    /// Other rules, which treat case as these do.
+    pub fn like(&self, rules: &[String]) -> Result<Self> {
+        Self::new(rules, self.case_sensitive)
+    }
+
     pub fn matches(&self, name: &TableName) -> bool {
         match self.rules.iter().rfind(|rule| rule.matches(name)) {
             Some(rule) => rule.includes,

@@ -10,7 +10,7 @@ mod shaping;
 mod sink;
 mod uri;
 
-pub use changefeed::{Changefeed, Snapshot};
+pub use changefeed::{Changefeed, ExistingRows, Snapshot};
 pub(crate) use changefeed::{Definition, Request};
 pub(crate) use filter::Filter;
 pub(crate) use scheduling::Scheduling;

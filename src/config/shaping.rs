@@ -195,7 +195,9 @@ impl SinkOptions {
             table.columns.iter().zip(&kept).filter(|(_, is_kept)| **is_kept).map(|(column, _)| column.clone());
         let name = self.target(&table.name);
         let routed_from = (name != table.name).then(|| table.name.clone());
-        let shaped = Table { name, routed_from, columns: columns.collect(), ..table.clone() };
+        let mut shaped = Table { name, routed_from, columns: columns.collect(), ..table.clone() };
+        let is_kept = |name: &String| table.find(name).is_none_or(|index| kept[index]);
+        shaped.indexes.retain(|index| index.columns.iter().all(is_kept));
 
         let (mut ignored, mut conditions) = (Vec::new(), Vec::new());
         for filter in self.event_filters.iter().filter(|filter| filter.matcher.matches(&table.name)) {
@@ -211,10 +213,12 @@ impl SinkOptions {
 
 impl Shape {
     pub fn ignores(&self, change: Change<'_>) -> Result<bool> {
-        if self.ignored.iter().any(|name| name == change.op().as_str()) {
+        // A copied row is one that was inserted earlier.
+        let kind = if change.op() == Op::Read { Op::Insert } else { change.op() };
+        if self.ignored.iter().any(|name| name == kind.as_str()) {
             return Ok(true);
         }
-        for (_, image, predicate, text) in self.conditions.iter().filter(|(op, ..)| *op == change.op()) {
+        for (_, image, predicate, text) in self.conditions.iter().filter(|(op, ..)| *op == kind) {
             // An update that leaves the key alone may come without an old row.
             let row: Option<Row<'_>> =
                 if *image == Image::New { change.after() } else { change.before().or(change.key()) };

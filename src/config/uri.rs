@@ -84,6 +84,12 @@ impl Uri {
         self.param(name).map(parse).transpose()
     }
 
+    /// The same URI without a parameter.
+    #[cfg(any(feature = "postgres", feature = "mysql"))]
+    pub(crate) fn without(&self, name: &str) -> Self {
+        Self { params: self.params.iter().filter(|(other, _)| other != name).cloned().collect(), ..self.clone() }
+    }
+
     /// The same URI, with these parameters where it has none of their name.
     #[cfg(feature = "kafka")]
     pub(crate) fn with_defaults(&self, defaults: impl IntoIterator<Item = (String, String)>) -> Self {

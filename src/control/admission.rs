@@ -6,77 +6,95 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::FutureExt;
 
 use super::catalog::{CaptureRecord, ChangefeedRecord, Intent, Record, SourceRecord, TableRecord};
-use super::checkpoints::check_no_new_table;
 use super::coordinator::Hub;
-use super::fit::Fit;
-use super::retention::check_measurable;
-use super::sources::{SourceState, close};
+use super::preflight::{Addition, Findings};
+use super::sources::SourceState;
 use crate::actor::within;
-use crate::change::{Position, Watermark};
-use crate::config::{Definition, Request, Snapshot, list};
-use crate::error::{Error, ErrorKind, Result};
-use crate::protocol::CALL_LIMIT;
-use crate::sink::SinkContext;
-use crate::source::{self, ChunkRequest, Source, TableInfo};
+use crate::advice::{self, Severity};
+use crate::change::{Position, TableId, View, Watermark};
+use crate::config::{Definition, Request};
+use crate::error::{Class, Error, ErrorKind, Result};
+use crate::protocol::{CALL_LIMIT, CopyOrder, FIRST_ORDINAL};
+use crate::source::{CopyRequest, Source};
 
-/// What the checks found.
-pub(super) struct Admission {
-    identity: String,
-    incarnation: u64,
-    /// The tables that the changefeed has already and keeps, and those that it takes on.
-    kept: Vec<TableRecord>,
-    added: Vec<TableInfo>,
-    fit: Fit,
-}
+/// How long it spends on finding empty tables, which are copied like any other after that.
+const PROBE_LIMIT: Duration = Duration::from_secs(5);
 
 impl Hub {
-    /// Checks a request against the source, the sink and the changefeed as it is stored. Changes nothing on the source.
-    pub(super) async fn examine(&self, request: &Request, stored: Option<&ChangefeedRecord>) -> Result<Admission> {
-        let definition = &request.definition;
-        if let Some(stored) = stored {
-            self.check_same_sink(stored, definition)?;
+    /// Stores a changefeed under a new definition or with other tables, and starts it. The caller has claimed it.
+    pub(super) async fn redefine(
+        self: &Rc<Self>,
+        request: &Request,
+        stored: Option<Arc<ChangefeedRecord>>,
+    ) -> Result<()> {
+        let id = &request.definition.id;
+        let (incarnation, findings) = self.unless_closing(self.examine(request, stored.as_deref())).await?;
+        let running = self.with_active(id, |run| run.record.source).map(|source| self.source_state(source));
+        let admit = async {
+            if let Some(state) = running.as_ref().filter(|_| !findings.added.is_empty() && !findings.kept.is_empty()) {
+                // A capture may have to wait, and the other tables go on meanwhile.
+                let _turn = self.turn(state).await;
+                state.reserved.borrow_mut().insert(incarnation, findings.added.iter().map(|it| it.table.id).collect());
+                self.unless_closing(self.capture(state, &findings.added, false)).await?;
+            }
+            self.with_run(id, |run| run.is_restarting = true);
+            self.stop(id, Intent::Run).await;
+            self.admit(request, incarnation, &findings).await
+        };
+        let admitted = admit.await;
+        running.iter().for_each(|state| drop(state.reserved.borrow_mut().remove(&incarnation)));
+        self.publish(id);
+        if self.runs.borrow().contains_key(id) || admitted.is_err() && running.is_none() {
+            return admitted;
         }
+        let started = self.start(id).await;
+        if let (Err(error), Some(_), Ok(record)) = (&started, &running, self.record(id)) {
+            self.conclude(&record, Intent::Failed(error.clone())).await;
+            self.publish(id);
+        }
+        admitted.and(started)
+    }
+
+    /// Checks a request, and has the sink make its tables. Changes nothing on the source. Gives the incarnation too.
+    async fn examine(&self, request: &Request, stored: Option<&ChangefeedRecord>) -> Result<(u64, Findings)> {
         let incarnation = match stored {
-            Some(stored) => stored.incarnation,
+            Some(stored) => self.check_same_sink(stored, &request.definition).map(|()| stored.incarnation)?,
             None => self.ledger().next_number().await?,
         };
-        let context = self.sink_context(definition, incarnation);
-        self.services().sinks.make(&context)?;
-        let source = self.make_source(&definition.source)?;
-        let examine = async {
-            let identity = within(CALL_LIMIT, "source", source.identify()).await?;
-            if let Some(stored) = stored {
-                within(CALL_LIMIT, "source", source::verify(&*source, &self.source_record(stored.source)?.identity))
-                    .await?;
+        let (mut found, sink) = self.preflight(request, stored, incarnation, self.services().durable).await?;
+        let mut outcome = advice::require(&found.advice);
+        if let Some(stored) = stored.filter(|_| request.resync.is_none() || !found.kept.is_empty()) {
+            outcome = outcome.and(stored.check_history());
+        }
+        if let Some(sink) = sink {
+            if outcome.is_ok() {
+                outcome = found.fit.prepare(&*sink, &found.expected).await;
             }
-            within(CALL_LIMIT, "source", check_measurable(&*source, definition)).await?;
-            let tables = within(CALL_LIMIT, "source", source.tables()).await?;
-            let (kept, added) = choose_tables(definition, stored, tables.clone())?;
-            check_empty(&*source, request.snapshot, &added).await?;
-            let names = kept.iter().map(|table| &table.name).chain(added.iter().map(|table| &table.name));
-            let context = SinkContext { tables: names.cloned().collect(), ..context };
-            let sink = self.services().sinks.make(&context)?;
-            let chosen = kept.iter().map(|table| table.id).chain(added.iter().map(|table| table.id)).collect();
-            let fit = Fit::find(definition, &*source, &*sink, &tables, &chosen).await;
             within(CALL_LIMIT, "sink", sink.close().map(Ok)).await?;
-            Ok(Admission { identity, incarnation, kept, added, fit: fit? })
-        };
-        let admission = examine.await;
-        close(&*source).await;
-        admission
+        }
+        for risk in
+            found.advice.iter().filter(|it| it.severity == Severity::Risk && stored.is_none() && outcome.is_ok())
+        {
+            tracing::warn!(changefeed = request.definition.id, "{}", risk.finding);
+        }
+        outcome.map(|()| (incarnation, found))
     }
 
     /// Captures the tables and stores the changefeed, which must not be running.
-    pub(super) async fn admit(self: &Rc<Self>, request: &Request, admission: Admission) -> Result<()> {
+    async fn admit(self: &Rc<Self>, request: &Request, incarnation: u64, findings: &Findings) -> Result<()> {
         loop {
-            let state = self.enrol(&admission.identity, &request.definition.source).await?;
+            let state = match self.record(&request.definition.id) {
+                Ok(stored) => self.source_state(stored.source),
+                Err(_) => self.enrol(&findings.identity, &request.definition.source).await?,
+            };
             // Its last changefeed may have been removed while this one waited.
             let Some(_turn) = self.turn(&state).await else { continue };
-            let stored = self.unless_closing(self.take_on(&state, request, admission)).await;
+            let stored = self.unless_closing(self.take_on(&state, request, incarnation, findings)).await;
             if stored.is_err() {
                 self.ledger().settle().await;
                 if let Err(error) = self.round(&state).await {
@@ -87,51 +105,122 @@ impl Hub {
         }
     }
 
-    async fn take_on(&self, state: &SourceState, request: &Request, admission: Admission) -> Result<()> {
-        let Admission { incarnation, kept, added, fit, .. } = admission;
+    /// Has the log carry the tables that it does not. With `must_hold` it is also made to hold its history. The caller
+    /// has the source's turn.
+    async fn capture(&self, state: &SourceState, added: &[Addition], must_hold: bool) -> Result<()> {
+        let mut record = SourceRecord::clone(&*self.source_record(state.id)?);
+        let is_missing = |table: &TableId| record.captures.get(table).is_none_or(|capture| capture.broken.is_some());
+        let missing: Vec<_> = added.iter().map(|added| added.table.id).filter(is_missing).collect();
+        if !must_hold && missing.is_empty() {
+            return Ok(());
+        }
+        for capture in within(CALL_LIMIT, "source", self.source(state)?.capture(&missing)).await? {
+            record
+                .captures
+                .insert(capture.table, CaptureRecord { since: capture.since, stamp: capture.stamp, broken: None });
+        }
+        self.ledger().put(Record::Source(Arc::new(record))).await
+    }
+
+    async fn take_on(
+        &self,
+        state: &SourceState,
+        request: &Request,
+        incarnation: u64,
+        findings: &Findings,
+    ) -> Result<()> {
+        let Findings { kept, added, fit, .. } = findings;
         let (definition, stored) = (&request.definition, self.record(&request.definition.id).ok());
         let hold = self.ledger().catalog().hold(state.id);
+        // With nothing but copies to make, it needs none of the source's history.
+        let starts_over = stored.is_some() && kept.is_empty() && added.iter().all(|it| it.estimate.is_some());
         // New credentials replace the source's if they are this changefeed's, or if the old ones have stopped working.
         let changed = stored.as_ref().is_some_and(|stored| stored.definition.source != definition.source);
         if changed || hold.is_none() || self.audit(state).await.is_err() {
             self.readdress(state, &definition.source).await?;
-            if hold.is_some() {
-                self.audit(state).await?;
+            match if hold.is_some() { self.audit(state).await.err() } else { None } {
+                Some(error) if starts_over && error.class() == Class::Halt && error.kind() != ErrorKind::Denied => {
+                    self.forget_captures(state).await?
+                }
+                outcome => outcome.map_or(Ok(()), Err)?,
             }
         }
+        self.capture(state, added, stored.is_none() || starts_over).await?;
 
-        let source = self.source(state)?;
-        let mut record = SourceRecord::clone(&*self.source_record(state.id)?);
-        let is_sound =
-            |table: &&TableInfo| record.captures.get(&table.id).is_some_and(|capture| capture.broken.is_none());
-        let missing: Vec<_> = added.iter().filter(|table| !is_sound(table)).map(|table| table.id).collect();
-        if stored.is_none() || !missing.is_empty() {
-            for capture in within(CALL_LIMIT, "source", source.capture(&missing)).await? {
-                record
-                    .captures
-                    .insert(capture.table, CaptureRecord { since: capture.since, stamp: capture.stamp, broken: None });
-            }
-        }
-        let taken = |table: &TableInfo| {
-            let capture = record.captures.get(&table.id).ok_or_else(|| {
+        let (source, captures) = (self.source(state)?, self.source_record(state.id)?);
+        let taken = |Addition { table, .. }: &Addition| {
+            let capture = captures.captures.get(&table.id).ok_or_else(|| {
                 Error::new(ErrorKind::Interrupted, format!("{} was dropped meanwhile", table.name), "try again")
             })?;
             let (id, name, since) = (table.id, table.name.clone(), capture.since);
-            Ok(TableRecord { id, name, since, group: None, is_indivisible: false })
+            Ok(TableRecord { id, name, since, group: None, is_indivisible: false, copy: None })
         };
         let taken: Vec<_> = added.iter().map(taken).collect::<Result<_>>()?;
-        let start = match &stored {
-            Some(stored) => stored.start.clone(),
+        let from = match &stored {
+            Some(_) if added.is_empty() => Watermark::default(),
+            Some(_) => within(CALL_LIMIT, "source", source.head()).await?,
             None => choose_start(&*source, request, hold, &taken).await?,
         };
-        // Rows written since the first look may lie before the start.
-        check_empty(&*source, request.snapshot, &added).await?;
-
-        self.ledger().put(Record::Source(Arc::new(record))).await?;
-        let (definition, tables) =
-            (definition.clone(), kept.into_iter().chain(taken).map(|table| fit.apply(table)).collect());
+        let start = match &stored {
+            Some(stored)
+                if !added.is_empty() && from.position < self.ledger().catalog().checkpoint(stored).position =>
+            {
+                let cause = format!("the source's log ends at {}, before the checkpoint", from.position);
+                return Err(Error::new(
+                    ErrorKind::HistoryGone,
+                    cause,
+                    "use a new changefeed id, and replace the target's rows",
+                ));
+            }
+            Some(stored) if !starts_over => stored.start.clone(),
+            _ => from.clone(),
+        };
+        let mut tables: Vec<_> = kept.iter().cloned().chain(taken).map(|table| fit.apply(table)).collect();
+        if added.iter().any(|added| added.estimate.is_some()) {
+            self.order_copies(&*source, incarnation, from, added, &mut tables).await?;
+        }
+        let definition = definition.clone();
         let record = ChangefeedRecord { incarnation, definition, source: state.id, tables, start, intent: Intent::Run };
         self.ledger().put(Record::Changefeed(Arc::new(record))).await
+    }
+
+    async fn order_copies(
+        &self,
+        source: &dyn Source,
+        incarnation: u64,
+        from: Watermark,
+        added: &[Addition],
+        tables: &mut [TableRecord],
+    ) -> Result<()> {
+        let (number, deadline) = (self.ledger().next_number().await?, self.env.clock().now() + PROBE_LIMIT);
+        let added =
+            BTreeMap::from_iter(added.iter().filter_map(|it| Some((it.table.id, (it.estimate?, it.is_repeat)))));
+        let mut groups = BTreeMap::<_, Vec<_>>::new();
+        tables.iter_mut().for_each(|table| groups.entry(table.group.unwrap_or(table.id)).or_default().push(table));
+        for group in groups.into_values().filter(|group| group.iter().any(|table| added.contains_key(&table.id))) {
+            // So that every commit after this call comes as a change, where there is nothing else to copy.
+            let new = BTreeSet::from_iter(group.iter().map(|table| table.id).filter(|table| added.contains_key(table)));
+            let left = deadline.saturating_sub(self.env.clock().now());
+            let empty = match new.iter().all(|table| added[table].0 == 0) && !left.is_zero() {
+                true => within(left, "source", view_if_empty(source, &new)).await.ok().flatten(),
+                false => None,
+            };
+            // A cascade must find its child rows as they were when the parent changed.
+            for table in group.into_iter().filter(|table| empty.is_none() || new.contains(&table.id)) {
+                let (estimate, is_repeat) = match added.get(&table.id) {
+                    Some(known) => *known,
+                    None => (within(CALL_LIMIT, "source", source.estimate(table.id)).await?, true),
+                };
+                // The source may not have moved since the last copy.
+                let last = self.ledger().catalog().copies.get(&(incarnation, table.id)).cloned();
+                let first_ordinal = last
+                    .filter(|last| last.from == from.position)
+                    .map_or(FIRST_ORDINAL, |last| last.state.next_ordinal + 1);
+                let (from, empty) = (from.clone(), empty.clone());
+                table.copy = Some(CopyOrder { number, from, first_ordinal, is_repeat, estimate, empty });
+            }
+        }
+        Ok(())
     }
 
     fn check_same_sink(&self, stored: &ChangefeedRecord, asked: &Definition) -> Result<()> {
@@ -149,63 +238,9 @@ impl Hub {
     }
 }
 
-/// The tables that the changefeed keeps, and those that it takes on.
-fn choose_tables(
-    definition: &Definition,
-    stored: Option<&ChangefeedRecord>,
-    tables: Vec<TableInfo>,
-) -> Result<(Vec<TableRecord>, Vec<TableInfo>)> {
-    let (filter, had) = (&definition.filter, stored.map_or(&[][..], |stored| &stored.tables));
-    filter.check(
-        &tables.iter().map(|table| &table.name).chain(had.iter().map(|table| &table.name)).collect::<Vec<_>>(),
-    )?;
-    // A table is followed by its id, under the name that it had or the one that it has now.
-    let chosen: BTreeMap<_, _> =
-        tables.into_iter().filter(|table| filter.matches(&table.name)).map(|table| (table.id, table)).collect();
-    let keep = |table: &TableRecord| match chosen.get(&table.id) {
-        Some(now) => Some(TableRecord { name: now.name.clone(), ..table.clone() }),
-        None => filter.matches(&table.name).then(|| table.clone()),
-    };
-    let kept: Vec<_> = had.iter().filter_map(keep).collect();
-    let had: BTreeSet<_> = had.iter().map(|table| table.id).collect();
-    let added: Vec<_> = chosen.into_values().filter(|table| !had.contains(&table.id)).collect();
-    // A table that the old filter matched too was not asked for now: the user expects all of its changes.
-    stored.map_or(Ok(()), |stored| check_no_new_table(stored, &added))?;
-
-    let mut obstacles = added.iter().filter_map(|table| Some((&table.name, table.obstacle.as_ref()?)));
-    let Some((_, first)) = obstacles.next() else { return Ok((kept, added)) };
-    let others: Vec<_> = obstacles.map(|(name, _)| name).collect();
-    if others.is_empty() {
-        return Err(first.clone());
-    }
-    let cause = format!("{} (these cannot be captured either: {})", first.cause(), list(others.iter()));
-    Err(Error::new(first.kind(), cause, first.remedy()))
-}
-
-/// An initial copy of an empty table is nothing at all. Any other is refused.
-async fn check_empty(source: &dyn Source, snapshot: Snapshot, tables: &[TableInfo]) -> Result<()> {
-    if snapshot == Snapshot::Never {
-        return Ok(());
-    }
-    for table in tables {
-        let mut after = None;
-        loop {
-            let chunk =
-                within(CALL_LIMIT, "source", source.copy_chunk(ChunkRequest { table: table.id, after, max_rows: 1 }))
-                    .await?;
-            if chunk.blocks.iter().any(|block| !block.is_empty()) {
-                let cause =
-                    format!("{} already has rows, and Tidemill cannot make an initial copy of them", table.name);
-                let remedy = "start from now without them: pass --snapshot never, or call .snapshot(Snapshot::Never)";
-                return Err(Error::new(ErrorKind::NeedsCopy, cause, remedy));
-            }
-            after = chunk.next;
-            if after.is_none() {
-                break;
-            }
-        }
-    }
-    Ok(())
+async fn view_if_empty(source: &dyn Source, tables: &BTreeSet<TableId>) -> Result<Option<View>> {
+    let mut copy = source.copy(CopyRequest { tables: tables.iter().copied().collect(), after: None }).await?;
+    Ok(copy.chunks.next().await?.is_none().then_some(copy.view))
 }
 
 /// `hold` is the lowest checkpoint of the source's other changefeeds, if it has any.

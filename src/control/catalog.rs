@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::change::{Position, TableId, TableName, Watermark};
 use crate::config::{Definition, Uri};
 use crate::error::Error;
-use crate::protocol::SourceId;
+use crate::protocol::{CopyOrder, CopyState, SourceId};
 
 /// A log that changefeeds read. It is stored before anything is made on the source, and deleted only after all of
 /// that is removed, so a crash leaves nothing there unaccounted for.
@@ -34,7 +34,7 @@ pub(super) struct ChangefeedRecord {
     pub definition: Definition,
     pub source: SourceId,
     pub tables: Vec<TableRecord>,
-    /// The checkpoint until one is stored.
+    /// The checkpoint until a later one is stored.
     pub start: Watermark,
     pub intent: Intent,
 }
@@ -51,6 +51,19 @@ pub(super) struct TableRecord {
     /// Its target can take only one writer.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_indivisible: bool,
+    /// Its newest copy.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub copy: Option<CopyOrder>,
+}
+
+/// How far a table's copy has come. It counts only while its number is that of the table's order.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct CopyRecord {
+    pub incarnation: u64,
+    pub table: TableId,
+    pub number: u64,
+    pub from: Position,
+    pub state: CopyState,
 }
 
 /// Whether a changefeed should run, and why not.
@@ -76,11 +89,20 @@ impl Intent {
 
 impl ChangefeedRecord {
     pub fn holds_history(&self) -> bool {
-        !matches!(self.intent, Intent::Forfeited(_))
+        !matches!(self.intent, Intent::Forfeited(_)) && !self.is_spent()
+    }
+
+    /// It was only to copy, and has.
+    pub fn is_spent(&self) -> bool {
+        self.definition.is_copy_only && self.intent == Intent::Finished
     }
 
     /// Fails if it can never run again.
     pub fn check_history(&self) -> Result<(), Error> {
+        if self.is_spent() {
+            let cause = format!("changefeed {} was only to copy, and has finished", self.definition.id);
+            return Err(Error::config(cause, "resync all its tables, or use a new changefeed id"));
+        }
         self.intent.error().filter(|_| !self.holds_history()).cloned().map_or(Ok(()), Err)
     }
 }
@@ -103,6 +125,7 @@ pub(super) enum Record {
     Source(Arc<SourceRecord>),
     Changefeed(Arc<ChangefeedRecord>),
     Checkpoints(Arc<Checkpoints>),
+    Copy(Arc<CopyRecord>),
 }
 
 impl Record {
@@ -113,6 +136,7 @@ impl Record {
             Self::Source(source) => format!("source-{}", source.id.0),
             Self::Changefeed(changefeed) => format!("changefeed-{}", changefeed.incarnation),
             Self::Checkpoints(checkpoints) => format!("checkpoints-{}", checkpoints.source.0),
+            Self::Copy(copy) => format!("copy-{}-{}", copy.incarnation, copy.table.0),
         }
     }
 }
@@ -125,6 +149,7 @@ pub(super) struct Catalog {
     pub sources: BTreeMap<SourceId, Arc<SourceRecord>>,
     pub changefeeds: BTreeMap<String, Arc<ChangefeedRecord>>,
     pub checkpoints: BTreeMap<SourceId, Arc<Checkpoints>>,
+    pub copies: BTreeMap<(u64, TableId), Arc<CopyRecord>>,
 }
 
 impl Catalog {
@@ -137,6 +162,7 @@ impl Catalog {
                 drop(self.changefeeds.insert(changefeed.definition.id.clone(), changefeed))
             }
             Record::Checkpoints(checkpoints) => drop(self.checkpoints.insert(checkpoints.source, checkpoints)),
+            Record::Copy(copy) => drop(self.copies.insert((copy.incarnation, copy.table), copy)),
         }
     }
 
@@ -146,7 +172,18 @@ impl Catalog {
             Record::Source(source) => drop(self.sources.remove(&source.id)),
             Record::Changefeed(changefeed) => drop(self.changefeeds.remove(&changefeed.definition.id)),
             Record::Checkpoints(checkpoints) => drop(self.checkpoints.remove(&checkpoints.source)),
+            Record::Copy(copy) => drop(self.copies.remove(&(copy.incarnation, copy.table))),
         }
+    }
+
+    pub fn changefeed(&self, id: &str) -> Result<Arc<ChangefeedRecord>, Error> {
+        self.changefeeds.get(id).cloned().ok_or_else(|| {
+            let remedy = match self.changefeeds.len() {
+                0 => "create it first".to_owned(),
+                _ => format!("use one of {}", crate::config::list(self.changefeeds.keys())),
+            };
+            Error::config(format!("there is no changefeed {id:?}"), remedy)
+        })
     }
 
     pub fn changefeeds_on(&self, source: SourceId) -> impl Iterator<Item = &Arc<ChangefeedRecord>> {
@@ -156,7 +193,12 @@ impl Catalog {
     pub fn checkpoint(&self, changefeed: &ChangefeedRecord) -> Watermark {
         let stored =
             self.checkpoints.get(&changefeed.source).and_then(|all| all.changefeeds.get(&changefeed.incarnation));
-        stored.unwrap_or(&changefeed.start).clone()
+        stored.filter(|stored| stored.position >= changefeed.start.position).unwrap_or(&changefeed.start).clone()
+    }
+
+    pub fn copy_state(&self, incarnation: u64, table: TableId, order: &CopyOrder) -> CopyState {
+        let stored = self.copies.get(&(incarnation, table)).filter(|copy| copy.number == order.number);
+        stored.map_or_else(|| CopyState::due(order), |copy| copy.state.clone())
     }
 
     /// The source must keep its history above this.

@@ -13,7 +13,6 @@ use super::coordinator::Hub;
 use super::sources::SourceState;
 use crate::actor::within;
 use crate::change::TableId;
-use crate::config::list;
 use crate::error::{Class, Error, ErrorKind, Result};
 use crate::protocol::ToMaintainer;
 use crate::source::{self, Capture, Finding, TableInfo};
@@ -48,6 +47,7 @@ impl Hub {
                 }
             };
             self.enforce_retention(&state).await;
+            self.tend(&state);
         }
     }
 
@@ -95,7 +95,8 @@ impl Hub {
         for (record, progress) in changefeeds.iter().zip(progress) {
             let mut checkpoint = self.ledger().catalog().checkpoint(record);
             if let Some(progress) = progress {
-                match self.check_captures(record).and_then(|()| check_no_new_table(record, &tables)) {
+                state.newcomers.borrow_mut().insert(record.incarnation, newcomers(record, &tables));
+                match self.check_captures(record) {
                     Ok(()) => {
                         moved |= progress.position > checkpoint.position;
                         checkpoint.advance(&progress);
@@ -113,10 +114,12 @@ impl Hub {
         for record in changefeeds {
             let stored = self.ledger().catalog().checkpoint(record);
             self.with_active(&record.definition.id, |run| {
-                if record.definition.target.is_some_and(|target| stored.position >= target) {
+                if run.goal().is_some_and(|goal| stored.position >= goal) {
                     run.end(Intent::Finished);
                 }
-                self.send(&run.plan.run.maintainer(), ToMaintainer::Stored(stored));
+                if run.copies.unfinished.is_empty() {
+                    self.send(&run.plan.run.maintainer(), ToMaintainer::Stored(stored));
+                }
             });
         }
         self.notify();
@@ -136,6 +139,7 @@ impl Hub {
             .filter(|record| record.holds_history())
             .flat_map(|record| &record.tables)
             .map(|table| table.id)
+            .chain(state.reserved.borrow().values().flatten().copied())
             .collect();
         let mut captures = stored.captures.clone();
         captures.retain(|table, _| needed.contains(table));
@@ -183,19 +187,9 @@ impl Hub {
     }
 }
 
-/// Fails if the filter matches a table that the changefeed has not taken on: its first rows are not in the log.
-pub(super) fn check_no_new_table(record: &ChangefeedRecord, tables: &[TableInfo]) -> Result<()> {
+/// The tables that match the filter, and that the changefeed has not taken on.
+fn newcomers(record: &ChangefeedRecord, tables: &[TableInfo]) -> BTreeSet<TableId> {
     let known: BTreeSet<_> = record.tables.iter().map(|table| table.id).collect();
     let is_new = |table: &&TableInfo| !known.contains(&table.id) && record.definition.filter.matches(&table.name);
-    let new: Vec<_> = tables.iter().filter(is_new).map(|table| &table.name).collect();
-    if new.is_empty() {
-        return Ok(());
-    }
-    let cause = format!(
-        "{} matches the table filter but was created, recreated or renamed after changefeed {} started, so only a copy \
-         could give its first rows",
-        list(new.iter()),
-        record.definition.id,
-    );
-    Err(Error::needs_copy(cause))
+    tables.iter().filter(is_new).filter(|_| !record.definition.is_copy_only).map(|table| table.id).collect()
 }

@@ -28,14 +28,14 @@ use crate::actor::{Address, Blocking, Cx, Env, Mail, Role};
 use crate::error::{Error, ErrorKind, Result};
 use crate::protocol::{self, REPEAT_TICKS, SourceId, TICK, ToCoordinator};
 use crate::sink::Sinks;
-use crate::source::SourceFactory;
+use crate::source::Sources;
 
 /// What the runtime gives its Coordinator.
 pub(crate) struct Services {
     /// The data directory's id.
     pub owner: String,
     pub durable: bool,
-    pub sources: BTreeMap<String, Arc<dyn SourceFactory>>,
+    pub sources: Arc<Sources>,
     pub sinks: Arc<Sinks>,
     pub board: Arc<Board>,
     pub start_node: NodeFactory,
@@ -121,14 +121,7 @@ impl Hub {
     }
 
     pub(super) fn record(&self, id: &str) -> Result<Arc<ChangefeedRecord>> {
-        let catalog = self.ledger().catalog();
-        catalog.changefeeds.get(id).cloned().ok_or_else(|| {
-            let remedy = match catalog.changefeeds.len() {
-                0 => "create it first".to_owned(),
-                _ => format!("use one of {}", crate::config::list(catalog.changefeeds.keys())),
-            };
-            Error::config(format!("there is no changefeed {id:?}"), remedy)
-        })
+        self.ledger().catalog().changefeed(id)
     }
 
     pub(super) fn send<M: Mail>(&self, to: &Address<M>, mail: M) {
@@ -200,13 +193,17 @@ impl Hub {
             },
             error: None,
             blocked_by: None,
+            copy: None,
+            consistent_from: None,
         };
+        self.show_copies(&record, &mut status);
         match (self.runs.borrow().get(id).filter(|run| run.parked.is_none()), &record.intent) {
             (Some(run), _) => {
                 let source_fault = || self.sources.borrow().get(&record.source)?.fault();
                 status.error = run.fault().or_else(source_fault);
                 status.state = if status.error.is_some() { State::Warning } else { State::Normal };
-                (status.changes_delivered, status.blocked_by) = (run.report.delivered, run.report.blocked_by.clone());
+                status.changes_delivered = run.report.delivered + run.copies.rows_in_run;
+                status.blocked_by = run.copies.blocker(&record).or(run.report.blocked_by.clone());
             }
             (None, Intent::Failed(error) | Intent::Forfeited(error)) => {
                 (status.state, status.error) = (State::Failed, Some(error.clone()))
@@ -279,6 +276,7 @@ impl Role for Coordinator {
         match mail {
             ToCoordinator::Hello { run, life } => self.hub.greet(run, life),
             ToCoordinator::Report { run, report } => self.hub.hear(&run, report),
+            ToCoordinator::Copy(call) => self.hub.spawn(self.hub.clone().serve_copy(call)),
         }
     }
 }

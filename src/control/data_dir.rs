@@ -90,12 +90,36 @@ impl DataDir {
         };
         let prepare = || {
             fs::create_dir_all(path.join(METADATA))?;
+            // Left by a crash in mid-write. It may hold a password.
+            for entry in fs::read_dir(path.join(METADATA))? {
+                let entry = entry?;
+                if entry.file_name().to_string_lossy().starts_with(UNFINISHED) {
+                    fs::remove_file(entry.path())?;
+                }
+            }
             fs::create_dir_all(path.join(STORE))?;
             fs::remove_dir_all(path.join(STORE))?;
             path.ancestors().take(2).try_for_each(sync_folder)
         };
         prepare().map_err(unusable)?;
         Ok((Self { path, id }, lock))
+    }
+
+    /// For reading only, beside whoever has it open.
+    #[cfg(any(feature = "postgres", feature = "mysql"))]
+    pub fn visit(path: &Path) -> Result<Self> {
+        let format = fs::read(path.join(FORMAT_FILE)).ok().and_then(|it| serde_json::from_slice::<Format>(&it).ok());
+        let id = format.filter(|format| format.format <= FORMAT).map(|format| format.id).ok_or_else(|| {
+            let cause = format!("{} is no data directory that this Tidemill can read", path.display());
+            Error::new(ErrorKind::DataDir, cause, "check the path and its permissions")
+        })?;
+        Ok(Self { path: path.to_owned(), id })
+    }
+
+    #[cfg(any(feature = "postgres", feature = "mysql"))]
+    pub fn is_in_use(path: &Path) -> bool {
+        File::open(path.join("lock"))
+            .is_ok_and(|lock| matches!(lock.try_lock_shared().map(|()| Lock(lock)), Err(TryLockError::WouldBlock)))
     }
 
     pub fn id(&self) -> &str {
@@ -116,13 +140,9 @@ impl Metadata for DataDir {
         let mut documents = Vec::new();
         for entry in fs::read_dir(self.path.join(METADATA))? {
             let entry = entry?;
-            match entry.file_name().to_string_lossy() {
-                // Left by a crash in mid-write. It may hold a password.
-                name if name.starts_with(UNFINISHED) => fs::remove_file(entry.path())?,
-                name if name.ends_with(".json") && !name.starts_with('.') => {
-                    documents.push((name.into_owned(), fs::read(entry.path())?))
-                }
-                _ => {}
+            let name = entry.file_name().to_string_lossy().into_owned();
+            if name.ends_with(".json") && !name.starts_with('.') {
+                documents.push((name, fs::read(entry.path())?));
             }
         }
         Ok(documents)

@@ -4,11 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::catalog::TableRecord;
 use crate::actor::within;
+use crate::advice::Advice;
 use crate::change::TableId;
 use crate::config::{Definition, list};
 use crate::error::{Error, ErrorKind, Result};
 use crate::protocol::CALL_LIMIT;
-use crate::sink::Sink;
+use crate::sink::{Expected, Sink};
 use crate::source::{Source, TableInfo};
 
 #[derive(Default)]
@@ -19,56 +20,66 @@ pub(super) struct Fit {
 }
 
 impl Fit {
-    /// Connects the sink, and has it prepare the `chosen` ones of the source's `tables`.
-    pub async fn find(
+    /// For the `chosen` ones of the source's `tables`. Also gives why they cannot be delivered together.
+    pub fn find(
+        definition: &Definition,
+        keeps_tables: bool,
+        tables: &[TableInfo],
+        chosen: &BTreeSet<TableId>,
+        advice: &mut Vec<Advice>,
+    ) -> (Self, Vec<Error>) {
+        let (mut fit, ours) = (Self::default(), || tables.iter().filter(|table| chosen.contains(&table.id)));
+        let mut errors = Vec::from_iter(definition.sink_options.check_routes(ours().map(|table| &table.name)).err());
+        let followers: Vec<_> = ours().filter(|table| !table.follows.is_empty()).collect();
+        if keeps_tables {
+            for (child, parent) in followers.iter().flat_map(|child| child.follows.iter().map(move |it| (child, *it))) {
+                match chosen.contains(&parent) {
+                    true => fit.tie(child.id, parent),
+                    false => errors.push(orphan(child, tables.iter().find(|table| table.id == parent))),
+                }
+            }
+        } else if !followers.is_empty() {
+            advice.push(Advice::risk(
+                format!(
+                    "the source does not log what foreign keys do to {}",
+                    list(followers.iter().map(|it| &it.name))
+                ),
+                "a consumer gets the change to the parent row, and must carry the cascade out itself",
+            ));
+        }
+        (fit, errors)
+    }
+
+    /// Fails if the sink would write to what the changefeed reads.
+    pub async fn check_apart(
         definition: &Definition,
         source: &dyn Source,
         sink: &dyn Sink,
         tables: &[TableInfo],
         chosen: &BTreeSet<TableId>,
-    ) -> Result<Self> {
-        let (options, mut fit) = (&definition.sink_options, Self::default());
-        let ours = || tables.iter().filter(|table| chosen.contains(&table.id));
-        options.check_routes(ours().map(|table| &table.name))?;
-        within(CALL_LIMIT, "sink", sink.connect()).await?;
-
+    ) -> Result<()> {
+        let ours = tables.iter().filter(|table| chosen.contains(&table.id));
+        let mut targets = ours.map(|table| definition.sink_options.target(&table.name));
         if let Some(instance) = within(CALL_LIMIT, "sink", sink.instance()).await?
             && within(CALL_LIMIT, "source", source.instance()).await? == Some(instance)
-            && let Some(target) = ours()
-                .map(|table| options.target(&table.name))
-                .find(|it| source.may_have(it) && definition.filter.matches(it))
+            && let Some(target) = targets.find(|it| source.may_have(it) && definition.filter.matches(it))
         {
             let cause = format!("the sink would write to {target}, which the changefeed reads from the same database");
             let remedy = "write to another database or server, or route the tables with target-schema in \
                           sink.dispatchers to a schema that the table filter leaves out";
             return Err(Error::config(cause, remedy));
         }
+        Ok(())
+    }
 
-        let followers: Vec<_> = ours().filter(|table| !table.follows.is_empty()).collect();
-        if sink.keeps_tables() {
-            for (child, parent) in followers.iter().flat_map(|child| child.follows.iter().map(move |it| (child, *it))) {
-                if !chosen.contains(&parent) {
-                    return Err(orphan(child, tables.iter().find(|table| table.id == parent)));
-                }
-                fit.tie(child.id, parent);
-            }
-        } else if !followers.is_empty() {
-            tracing::warn!(
-                changefeed = definition.id,
-                "the source does not log what foreign keys do to {}: a consumer gets the change to the parent row, \
-                 and must carry the cascade out itself",
-                list(followers.iter().map(|table| &table.name))
-            );
-        }
-
-        for table in ours().filter(|table| sink.keeps_tables() || options.reads_columns(&table.name)) {
-            let Some(layout) = within(CALL_LIMIT, "source", source.layout(table.id)).await? else { continue };
-            let shape = options.shape(&layout)?;
-            if !within(CALL_LIMIT, "sink", sink.prepare_table(shape.table.as_ref().unwrap_or(&layout))).await? {
-                fit.indivisible.insert(table.id);
+    /// Has the sink make the tables that it lacks.
+    pub async fn prepare(&mut self, sink: &dyn Sink, tables: &[Expected]) -> Result<()> {
+        for expected in tables {
+            if !within(CALL_LIMIT, "sink", sink.prepare_table(expected)).await? {
+                self.indivisible.insert(expected.table.id);
             }
         }
-        Ok(fit)
+        Ok(())
     }
 
     pub fn apply(&self, table: TableRecord) -> TableRecord {

@@ -47,24 +47,7 @@ pub(super) struct Ledger {
 
 impl Ledger {
     pub fn load(metadata: Arc<dyn Metadata>, io: Blocking) -> Result<Self> {
-        let unreadable = |what: String| {
-            let remedy = "restore the data directory from a backup; or remove it, and run `tidemill source cleanup` on its sources";
-            Error::new(ErrorKind::DataDir, format!("cannot read {}: {what}", metadata.place()), remedy)
-        };
-        let mut catalog = Catalog::default();
-        for (key, document) in metadata.load().map_err(|error| unreadable(error.to_string()))? {
-            // Only the place of the damage: the parser's message could quote a password.
-            let damaged = |error: serde_json::Error| unreadable(format!("{key} is damaged at line {}", error.line()));
-            catalog.insert(serde_json::from_slice(&document).map_err(damaged)?);
-        }
-        for changefeed in catalog.changefeeds.values() {
-            if !catalog.sources.contains_key(&changefeed.source) || changefeed.incarnation > catalog.counter {
-                return Err(unreadable(format!(
-                    "records that changefeed {} needs are missing",
-                    changefeed.definition.id
-                )));
-            }
-        }
+        let catalog = read_catalog(&*metadata)?;
         Ok(Self { catalog: Arc::new(Mutex::new(catalog)), metadata, io })
     }
 
@@ -74,6 +57,11 @@ impl Ledger {
 
     pub async fn put(&self, record: Record) -> Result<()> {
         self.run(move |ledger| ledger.put_now(record)).await
+    }
+
+    /// One after another, with no other write between them.
+    pub async fn put_all(&self, records: Vec<Record>) -> Result<()> {
+        self.run(move |ledger| records.into_iter().try_for_each(|record| ledger.put_now(record))).await
     }
 
     pub async fn delete(&self, record: Record) -> Result<()> {
@@ -112,4 +100,24 @@ impl Ledger {
             Error::new(ErrorKind::DataDir, cause, "check its free space and permissions")
         })
     }
+}
+
+pub(super) fn read_catalog(metadata: &dyn Metadata) -> Result<Catalog> {
+    let unreadable = |what: String| {
+        let remedy =
+            "restore the data directory from a backup; or remove it, and run `tidemill source cleanup` on its sources";
+        Error::new(ErrorKind::DataDir, format!("cannot read {}: {what}", metadata.place()), remedy)
+    };
+    let mut catalog = Catalog::default();
+    for (key, document) in metadata.load().map_err(|error| unreadable(error.to_string()))? {
+        // Only the place of the damage: the parser's message could quote a password.
+        let damaged = |error: serde_json::Error| unreadable(format!("{key} is damaged at line {}", error.line()));
+        catalog.insert(serde_json::from_slice(&document).map_err(damaged)?);
+    }
+    for changefeed in catalog.changefeeds.values() {
+        if !catalog.sources.contains_key(&changefeed.source) || changefeed.incarnation > catalog.counter {
+            return Err(unreadable(format!("records that changefeed {} needs are missing", changefeed.definition.id)));
+        }
+    }
+    Ok(catalog)
 }

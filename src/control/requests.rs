@@ -8,10 +8,11 @@ use futures_util::future::join_all;
 use super::catalog::{ChangefeedRecord, Intent, Record};
 use super::checkpoints::AUDIT_LIMIT;
 use super::coordinator::Hub;
+use super::runs::Run;
 use crate::actor::within;
 use crate::change::Position;
-use crate::config::Request;
-use crate::error::{Error, ErrorKind, Result};
+use crate::config::{Request, Snapshot};
+use crate::error::{Class, Error, ErrorKind, Result};
 use crate::protocol::CALL_LIMIT;
 use crate::sink::stream::StreamSink;
 
@@ -22,6 +23,7 @@ impl Hub {
         if let Err(error) = self.store_nodes(0).await {
             tracing::warn!(%error, "cannot store the number of nodes");
         }
+        self.forget_copies().await;
         let (sources, changefeeds): (Vec<_>, Vec<_>) = {
             let catalog = self.ledger().catalog();
             (catalog.sources.keys().copied().collect(), catalog.changefeeds.values().cloned().collect())
@@ -57,7 +59,6 @@ impl Hub {
 
     async fn define(self: &Rc<Self>, request: &Request, stored: Option<Arc<ChangefeedRecord>>) -> Result<()> {
         let id = &request.definition.id;
-        stored.iter().try_for_each(|stored| stored.check_history())?;
         if let Some((start, stored)) =
             request.start.zip(stored.as_ref()).filter(|(start, it)| *start != it.start.position)
         {
@@ -68,18 +69,24 @@ impl Hub {
             return Err(Error::config(cause, "leave the start position out, or use a new changefeed id"));
         }
         // As it is stored it needs no checks, and so it starts even while its source or sink is down.
-        if stored.as_ref().is_some_and(|stored| stored.definition == request.definition) {
-            return self.ensure_running(id).await;
+        match stored.as_ref().filter(|stored| stored.definition == request.definition && request.resync.is_none()) {
+            Some(stored) if stored.is_spent() => {
+                Ok(self.services().sinks.streams.get(id).iter().for_each(|it| it.end(None)))
+            }
+            Some(_) => self.ensure_running(id).await,
+            None => self.redefine(request, stored).await,
         }
-        let admission = self.unless_closing(self.examine(request, stored.as_deref())).await?;
-        let was_running = self.with_active(id, |_| ()).is_some();
-        self.stop(id, Intent::Run).await;
-        let admitted = self.admit(request, admission).await;
-        self.publish(id);
-        if admitted.is_ok() || was_running {
-            return admitted.and(self.start(id).await);
+    }
+
+    pub async fn resync(self: &Rc<Self>, id: &str, rules: &[String]) -> Result<()> {
+        let _claim = self.claim(id).await?;
+        let (record, snapshot) = (self.record(id)?, Snapshot::Initial);
+        if rules.is_empty() {
+            return Err(Error::config("no table was named to resync", "name some, or give *.* for all"));
         }
-        admitted
+        self.services().sinks.make(&self.sink_context(&record.definition, record.incarnation))?;
+        let (definition, resync) = (record.definition.clone(), Some(record.definition.filter.like(rules)?));
+        self.redefine(&Request { definition, snapshot, start: None, resync }, Some(record)).await
     }
 
     /// The host has dropped a subscription.
@@ -105,6 +112,7 @@ impl Hub {
         self.publish(id);
         let tidied = self.round(&state).await;
         drop(turn);
+        self.forget_copies().await;
         self.tidy_target(&record).await;
         tidied.map_err(|error| error.about(&format!("changefeed {id} is removed, but its source is not tidied yet")))
     }
@@ -120,28 +128,37 @@ impl Hub {
         }
     }
 
-    /// Waits until all that the source has committed so far is delivered, and that checkpoint is stored.
+    /// Waits until all that the source has committed so far is copied or delivered, and that checkpoint is stored.
     pub async fn caught_up(self: &Rc<Self>, id: &str) -> Result<Position> {
         let record = self.record(id)?;
-        let state = self.source_state(record.source);
+        let (state, definition) = (self.source_state(record.source), &record.definition);
         let head = within(CALL_LIMIT, "source", self.source(&state)?.head()).await?.position;
-        let goal = record.definition.target.map_or(head, |target| target.min(head));
         let stored = || self.ledger().catalog().checkpoint(&record).position;
+        let goal = |consistent: Position| definition.target.unwrap_or(head.max(consistent)).min(head.max(consistent));
+        let is_at = |run: &Run, position| run.copies.consistent_from().is_some_and(|it| position >= goal(it));
+        let until = async |is_met: &dyn Fn(&Run) -> bool| {
+            self.until(|| {
+                self.with_active(id, |run| run.ending.is_none() && is_met(run)).unwrap_or(!self.is_claimed(id))
+            })
+            .await
+        };
 
-        self.until(|| self.with_active(id, |run| run.report.checkpoint.position >= goal).unwrap_or(true)).await;
+        until(&|run| !definition.is_copy_only && is_at(run, run.report.checkpoint.position)).await;
         // Even if the checkpoint is there already: its audit must come after the goal was set.
         let audited = self.checkpoint(&state).await;
-        let is_sound = || self.with_active(id, |run| run.ending.is_none());
-        self.until(|| is_sound().is_none_or(|sound| sound && stored() >= goal)).await;
-        match (self.outcome(id), stored()) {
-            (Err(error), _) => Err(error),
-            (Ok(()), stored) if stored >= goal => Ok(stored),
-            (Ok(()), stored) => {
-                audited?;
-                let cause = format!("changefeed {id} stopped at {stored}, before it had caught up with {goal}");
-                Err(Error::new(ErrorKind::Interrupted, cause, "start it again"))
-            }
+        self.tend(&state);
+        let refusal = |run: &Run| run.setback.clone().filter(|error| error.class() == Class::Halt);
+        let is_complete = |run: &Run| !run.is_parted && !self.has_newcomers(&state, &run.record);
+        until(&|run| refusal(run).is_some() || is_at(run, stored()) && is_complete(run)).await;
+        self.outcome(id)?;
+        self.with_active(id, |run| refusal(run)).flatten().map_or(Ok(()), Err)?;
+        let consistent = self.services().board.changefeeds.get(id).and_then(|status| status.consistent_from);
+        if consistent.is_some_and(|it| stored() >= goal(it)) || self.record(id).is_ok_and(|record| record.is_spent()) {
+            return Ok(stored());
         }
+        audited?;
+        let cause = format!("changefeed {id} stopped at {}, before it had caught up with {}", stored(), goal(head));
+        Err(Error::new(ErrorKind::Interrupted, cause, "start it again"))
     }
 
     /// Waits until the changefeed is not running, nor being restarted.

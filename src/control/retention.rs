@@ -8,7 +8,7 @@ use super::coordinator::Hub;
 use super::sources::SourceState;
 use crate::actor::within;
 use crate::config::Definition;
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Result, START_OVER};
 use crate::source::Source;
 
 impl Hub {
@@ -39,11 +39,7 @@ impl Hub {
                      {limit}, so its changes after {} were given up",
                     self.ledger().catalog().checkpoint(record).position
                 );
-                Error::new(
-                    ErrorKind::HistoryGone,
-                    cause,
-                    "remove the changefeed, reload its target, and create it anew",
-                )
+                Error::new(ErrorKind::HistoryGone, cause, START_OVER)
             };
             let Ok(record) = self.record(id) else { continue };
             self.stop(id, Intent::Forfeited(gap(&record))).await;
@@ -56,13 +52,17 @@ impl Hub {
         }
     }
 
+    /// Removes all that was made on the source. The caller has its turn.
+    pub(super) async fn forget_captures(&self, state: &SourceState) -> Result<()> {
+        self.vacate(state).await?;
+        let emptied = SourceRecord { captures: Default::default(), ..(*self.source_record(state.id)?).clone() };
+        self.ledger().put(Record::Source(Arc::new(emptied))).await
+    }
+
     /// No changefeed holds the source's history any more. The caller has its turn.
     pub(super) async fn let_go(&self, state: &SourceState) -> Result<()> {
-        let record = self.source_record(state.id)?;
-        if !record.captures.is_empty() {
-            self.vacate(state).await?;
-            let emptied = SourceRecord { captures: Default::default(), ..(*record).clone() };
-            self.ledger().put(Record::Source(Arc::new(emptied))).await?;
+        if !self.source_record(state.id)?.captures.is_empty() {
+            self.forget_captures(state).await?;
         }
         // What the user made for us is never removed, only advanced.
         let source = self.source(state)?;

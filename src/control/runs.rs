@@ -1,6 +1,6 @@
 //! A changefeed's runs: each has a Maintainer, from a start to the moment when its last checkpoint is stored.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,11 +10,12 @@ use actix::Arbiter;
 use super::Response;
 use super::catalog::{ChangefeedRecord, Intent, Record};
 use super::coordinator::Hub;
+use super::copies::Copies;
 use super::maintainer::Maintainer;
 use super::recovery::DEFAULT_RETRY_LIMIT;
 use super::sources::SourceState;
 use crate::actor::{Backoff, Child, Time};
-use crate::change::{Span, SpanId};
+use crate::change::{Position, Span, SpanId};
 use crate::config::{Definition, Ordering};
 use crate::error::{Class, Error, ErrorKind, Result};
 use crate::protocol::{Charter, Plan, Report, RunId, TICK, ToMaintainer, Turn};
@@ -36,6 +37,17 @@ pub(super) struct Run {
     /// While the changefeed is paused: when the run is to end.
     pub parked: Option<Time>,
     pub plan: Arc<Plan>,
+    pub copies: Copies,
+    /// Tables that belong in one span have two, since some are being copied.
+    pub is_parted: bool,
+    /// Its spans would be others if no table were being copied.
+    pub is_provisional: bool,
+    /// Another run is to follow at once, so its subscriber stays.
+    pub is_restarting: bool,
+    /// It is being looked after, until this time at least.
+    pub tended: Option<Time>,
+    /// Why it cannot take on a table.
+    pub setback: Option<Error>,
     spans: Arc<[Arc<Span>]>,
     maintainer: Child<Maintainer>,
     /// The newest life of the Maintainer, and the first of the epochs reserved for it.
@@ -48,7 +60,14 @@ impl Run {
         let silent =
             || Error::new(ErrorKind::Unavailable, "its maintainer does not report", "see the log for its panics");
         let known = self.ending.as_ref().and_then(Intent::error).or(self.report.fault.as_ref());
+        let known = known.or(self.copies.troubles.values().next()).or(self.setback.as_ref());
         known.cloned().or_else(|| (self.silent_ticks > SILENT_TICKS).then(silent))
+    }
+
+    /// Where it finishes, once that is known.
+    pub fn goal(&self) -> Option<Position> {
+        let consistent = self.copies.consistent_from()?;
+        self.plan.target.or(self.record.definition.is_copy_only.then_some(consistent))
     }
 
     /// The first failure outranks every other ending. A paused changefeed stays paused, however its run ends.
@@ -99,24 +118,34 @@ impl Hub {
         self.ensure_reader(&source)?;
 
         let ordering = record.definition.ordering.unwrap_or(default_ordering);
+        let (copies, planned) = Copies::load(&self.ledger().catalog(), &record, self.env.clock().now());
+        let copied = record.tables.iter().filter(|table| copies.involves(table.id));
+        let copied = BTreeSet::from_iter(copied.map(|table| table.group.unwrap_or(table.id)));
         let (mut groups, mut places) = (Vec::<Vec<_>>::new(), BTreeMap::new());
         for table in &record.tables {
-            let group = (ordering != Ordering::Transaction).then_some(table.group.unwrap_or(table.id));
+            let group = table.group.unwrap_or(table.id);
+            let group = ((ordering != Ordering::Transaction).then_some(group), copied.contains(&group));
             let place = *places.entry(group).or_insert(groups.len());
             groups.resize(places.len(), Vec::new());
             groups[place].push((table.id, table.name.clone()));
         }
+        let is_parted = ordering == Ordering::Transaction && groups.len() > 1;
+        let is_provisional = is_parted || ordering == Ordering::Key && !copied.is_empty();
         let spans = (1..).zip(groups).map(|(id, tables)| Arc::new(Span::whole(SpanId(id), tables))).collect();
-        let Definition { memory_quota, target, .. } = record.definition;
+        let Definition { memory_quota, target, catch_up_rate, .. } = record.definition;
         let (may_split, scheduling) = (ordering == Ordering::Key, record.definition.scheduling.clone());
+        let indivisible = record.tables.iter().filter(|table| table.is_indivisible || copies.involves(table.id));
         let plan = Arc::new(Plan {
             run: run.clone(),
             source: record.source,
+            source_uri: self.source_record(record.source)?.uri.clone(),
+            copies: planned,
+            catch_up_rate,
             sink,
             memory_quota,
             target,
             may_split,
-            indivisible: record.tables.iter().filter(|table| table.is_indivisible).map(|table| table.id).collect(),
+            indivisible: indivisible.map(|table| table.id).collect(),
             scheduling,
             retry_limit: record.definition.retry_limit.unwrap_or(DEFAULT_RETRY_LIMIT),
         });
@@ -127,9 +156,26 @@ impl Hub {
         let maintainer = Child::spawn(&self.env, &Arbiter::current(), run.maintainer(), move |env| {
             Maintainer::new(env, run.clone(), board.clone())
         });
-        let (ending, turn, silent_ticks, parked) = Default::default();
-        let run =
-            Run { record, report, ending, turn, silent_ticks, parked, plan, spans, maintainer, life: 0, epochs: None };
+        let (ending, turn, silent_ticks, parked, is_restarting, tended, setback, life, epochs) = Default::default();
+        let run = Run {
+            record,
+            report,
+            ending,
+            turn,
+            silent_ticks,
+            parked,
+            plan,
+            copies,
+            is_parted,
+            is_provisional,
+            is_restarting,
+            tended,
+            setback,
+            spans,
+            maintainer,
+            life,
+            epochs,
+        };
         self.runs.borrow_mut().insert(id.to_owned(), run);
         self.authority.active.lock().insert(id.to_owned());
         self.spawn(self.clone().attend(id.to_owned(), source));
@@ -162,7 +208,7 @@ impl Hub {
         self.with_run(id, |run| run.ending.is_some()).unwrap_or(false)
     }
 
-    fn with_current<T>(&self, id: &RunId, work: impl FnOnce(&mut Run) -> T) -> Option<T> {
+    pub(super) fn with_current<T>(&self, id: &RunId, work: impl FnOnce(&mut Run) -> T) -> Option<T> {
         self.with_run(&id.changefeed, |run| (run.plan.run == *id).then(|| work(run)))?
     }
 
@@ -235,7 +281,7 @@ impl Hub {
     /// Sees a run through to its end.
     async fn attend(self: Rc<Self>, id: String, source: Rc<SourceState>) {
         let holds = |condition: fn(&Run) -> bool| self.with_run(&id, |run| condition(run)).unwrap_or(true);
-        let at_target = |run: &Run| run.plan.target.is_some_and(|target| run.report.checkpoint.position >= target);
+        let at_target = |run: &Run| run.goal().is_some_and(|goal| run.report.checkpoint.position >= goal);
         self.until(|| self.closing.get() || holds(|run| run.ending.is_some()) || holds(at_target)).await;
         if !self.closing.get() && !holds(|run| run.ending.is_some()) {
             // The audit of the last checkpoint finds the target reached, and ends the run.
@@ -257,6 +303,10 @@ impl Hub {
 
         let Some((record, intent)) = self.with_run(&id, |run| (run.record.clone(), run.ending.clone())) else { return };
         self.conclude(&record, intent.unwrap_or(Intent::Run)).await;
+        if self.record(&id).is_ok_and(|record| record.is_spent()) {
+            // Its hold on history goes before anyone who waits for its end can end the process.
+            let _ = self.checkpoint(&source).await;
+        }
         self.runs.borrow_mut().remove(&id);
         self.services().board.spans.remove(&id);
         self.publish(&id);
@@ -269,7 +319,8 @@ impl Hub {
         let failure = intent.error().cloned();
         failure.iter().for_each(|error| self.services().board.record(id, None, error.clone(), Response::Halt));
         // A paused subscription goes on after a resume.
-        if intent != Intent::Paused {
+        let goes_on = intent == Intent::Run && self.with_run(id, |run| run.is_restarting) == Some(true);
+        if intent != Intent::Paused && !goes_on {
             self.services().sinks.streams.get(id).inspect(|stream| stream.end(failure.clone()));
         }
         tracing::info!(changefeed = id, ?intent, "stopped");

@@ -1,7 +1,7 @@
 //! The Coordinator's hold on each source: its connection, its Reader, and the turn that orders all changes to it.
 
 use std::cell::{Cell, RefCell};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,11 +11,12 @@ use tokio::sync::{Mutex, MutexGuard};
 use super::catalog::{Record, SourceRecord};
 use super::coordinator::Hub;
 use crate::actor::{Child, within};
-use crate::config::{Uri, unknown};
+use crate::change::TableId;
+use crate::config::Uri;
 use crate::error::{Error, ErrorKind, Result};
 use crate::node::Reader;
 use crate::protocol::{CALL_LIMIT, SourceId};
-use crate::source::{self, Source, SourceContext};
+use crate::source::{self, Source};
 
 pub(super) struct SourceState {
     pub id: SourceId,
@@ -31,6 +32,10 @@ pub(super) struct SourceState {
     pub audits: Cell<[Duration; 2]>,
     /// The bytes of its log that each changefeed holds, by incarnation.
     pub retained: RefCell<BTreeMap<u64, u64>>,
+    /// The tables that the last audit found to match a changefeed's filter without being its own, by incarnation.
+    pub newcomers: RefCell<BTreeMap<u64, BTreeSet<TableId>>>,
+    /// The tables that are captured for a changefeed which is about to take them on, by incarnation.
+    pub reserved: RefCell<BTreeMap<u64, Vec<TableId>>>,
 }
 
 impl SourceState {
@@ -41,23 +46,16 @@ impl SourceState {
 
 impl Hub {
     pub(super) fn make_source(&self, uri: &Uri) -> Result<Arc<dyn Source>> {
-        let services = self.services();
-        let Some(factory) = services.sources.get(uri.scheme()) else {
-            return Err(unknown(
-                "source scheme",
-                uri.scheme(),
-                &services.sources.keys().map(String::as_str).collect::<Vec<_>>(),
-            ));
-        };
-        factory.source(&SourceContext::new(uri.clone(), &services.owner, services.durable))
+        self.services().sources.make(uri)
     }
 
     /// A stored source's state. From the first call on, it is audited regularly.
     pub(super) fn source_state(self: &Rc<Self>, id: SourceId) -> Rc<SourceState> {
         let mut sources = self.sources.borrow_mut();
         let state = sources.entry(id).or_insert_with(|| {
-            let (turn, handle, reader, rounds, fault, audits, retained) = Default::default();
-            let state = Rc::new(SourceState { id, turn, handle, reader, rounds, fault, audits, retained });
+            let (turn, handle, reader, rounds, fault, audits, retained, newcomers, reserved) = Default::default();
+            let state =
+                Rc::new(SourceState { id, turn, handle, reader, rounds, fault, audits, retained, newcomers, reserved });
             self.spawn(self.clone().keep(state.clone()));
             state
         });

@@ -1,6 +1,6 @@
 //! A changefeed as the host sees it.
 
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use serde::Serialize;
 
@@ -21,7 +21,7 @@ pub enum State {
     Stopped,
     /// Halted by an error that retrying cannot mend. The source keeps its history, up to `source.max-retained-bytes`.
     Failed,
-    /// At its target position.
+    /// At its target position, or at the end of the copy that was all that it was to do.
     Finished,
 }
 
@@ -47,6 +47,29 @@ pub struct Status {
     pub error: Option<Error>,
     /// What holds the checkpoint back; none if it has all that the source has sent.
     pub blocked_by: Option<BlockedBy>,
+    /// How far its tables are copied, until all are.
+    pub copy: Option<CopyProgress>,
+    /// Once the checkpoint is here, the sink has the tables as the source had them at the checkpoint. It is known when
+    /// all copies are made.
+    pub consistent_from: Option<Position>,
+}
+
+/// The copies that a changefeed is making.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct CopyProgress {
+    /// How many tables they are of.
+    pub tables: usize,
+    /// How many of those are done.
+    pub tables_done: usize,
+    /// The rows that have been read.
+    pub rows: u64,
+    /// About how many there are in all.
+    pub estimated_rows: u64,
+    /// The average since the changefeed was last started.
+    pub rows_per_second: u64,
+    /// At that rate.
+    pub time_left: Option<Duration>,
 }
 
 /// A fault of a changefeed, and what was done about it.

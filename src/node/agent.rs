@@ -15,10 +15,12 @@ use crate::actor::{Child, Cx, Role};
 use crate::change::Epoch;
 use crate::protocol::{Assignment, LEASE_TICKS, Mode, NodeId, RunId, TICK, ToMaintainer, ToManager, ToNode, ToStore};
 use crate::sink::Sinks;
+use crate::source::Sources;
 
 pub(crate) struct Agent {
     node: NodeId,
     sinks: Arc<Sinks>,
+    sources: Arc<Sources>,
     changefeeds: BTreeMap<Arc<str>, Slot>,
 }
 
@@ -44,8 +46,8 @@ impl Slot {
 }
 
 impl Agent {
-    pub fn new(node: NodeId, sinks: Arc<Sinks>) -> Self {
-        Self { node, sinks, changefeeds: BTreeMap::new() }
+    pub fn new(node: NodeId, sinks: Arc<Sinks>, sources: Arc<Sources>) -> Self {
+        Self { node, sinks, sources, changefeeds: BTreeMap::new() }
     }
 
     /// The changefeed's slot, with nothing of another run in it, unless something later has been heard.
@@ -77,7 +79,8 @@ impl Agent {
     }
 
     fn assign(&mut self, assignment: Assignment, cx: &Cx<'_, Self>) {
-        let (node, sinks, run) = (self.node, self.sinks.clone(), assignment.plan.run.clone());
+        let (node, run) = (self.node, assignment.plan.run.clone());
+        let (sinks, sources) = (self.sinks.clone(), self.sources.clone());
         let Some(slot) = self.slot(&run, assignment.version, cx) else { return };
         slot.release_if(node, cx, |_| assignment.duties.is_empty());
         match &slot.held {
@@ -89,7 +92,7 @@ impl Agent {
             None => {
                 let held = Arc::new(Mutex::new(Held { assignment, reached: None }));
                 let shared = held.clone();
-                let manager = move |_: &_| Manager::new(node, shared.clone(), sinks.clone());
+                let manager = move |_: &_| Manager::new(node, shared.clone(), sinks.clone(), sources.clone());
                 slot.held = Some((held, Child::spawn(cx.env(), &Arbiter::current(), node.manager(&run), manager)));
             }
         }

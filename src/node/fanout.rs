@@ -4,11 +4,11 @@
 //! catch-up stream, until that brings it into the live tail. A stream waits for its slowest subscriber only while
 //! that keeps nobody else waiting; otherwise the slow one loses its seat, and catches up when it has room again.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use super::tail::Tail;
 use crate::actor::{Address, Backoff, Time};
-use crate::change::{Block, TableId, Version, Watermark};
+use crate::change::{Block, Position, TableId, Version, Watermark};
 use crate::error::{Class, Error, Result};
 use crate::protocol::{Count, LEASE_TICKS, Link, Standing, ToReader, ToStore};
 use crate::source::Event;
@@ -47,6 +47,7 @@ struct Subscriber {
     link: Link,
     store: Address<ToStore>,
     tables: HashSet<TableId>,
+    mended: HashMap<TableId, Position>,
     seat: Option<StreamId>,
     /// It needs nothing at or below these.
     cursor: Version,
@@ -99,9 +100,10 @@ impl Subscriber {
 
     /// Sends what the tail has for it, as far as its credit goes.
     fn serve(&mut self, tail: &Tail, out: &mut Vec<Effect>) {
-        let broken = tail.break_ahead(self.cursor, |tables| match tables.start() == tables.end() {
-            true => self.tables.contains(tables.start()),
-            false => self.tables.iter().any(|table| tables.contains(table)),
+        let minds = |table: &TableId, at| self.mended.get(table).is_none_or(|copied| at > *copied);
+        let broken = tail.break_ahead(self.cursor, |tables, at| match tables.start() == tables.end() {
+            true => self.tables.contains(tables.start()) && minds(tables.start(), at),
+            false => self.tables.iter().any(|table| tables.contains(table) && minds(table, at)),
         });
         for block in tail.after(self.cursor) {
             if broken.is_some_and(|(position, _)| block.watermark().position >= position) {
@@ -146,7 +148,7 @@ impl Fanout {
 
     pub fn handle(&mut self, mail: ToReader, now: Time, out: &mut Vec<Effect>) {
         match mail {
-            ToReader::Subscribe { link, tables, cursor, resume, limit, standby } => {
+            ToReader::Subscribe { link, tables, mended, cursor, resume, limit, standby } => {
                 if self.subscribers.get(&link.intake).is_some_and(|known| known.link.attempt >= link.attempt) {
                     return;
                 }
@@ -154,6 +156,7 @@ impl Fanout {
                     link,
                     store: link.node.store(),
                     tables: tables.iter().copied().collect(),
+                    mended: mended.iter().copied().collect(),
                     seat: None,
                     cursor,
                     told: cursor,
@@ -362,7 +365,7 @@ impl Fanout {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::change::{NodeId, Position};
+    use crate::change::NodeId;
     use crate::error::ErrorKind;
 
     #[test]
@@ -371,6 +374,7 @@ mod tests {
         let subscribe = ToReader::Subscribe {
             link: Link { node: NodeId(1), run: 1, intake: 1, attempt: 1 },
             tables: [TableId(1)].into(),
+            mended: [].into(),
             cursor: Version { position: Position::at(2), ordinal: 5 },
             resume: Watermark::at(Position::at(1)),
             limit: 1,

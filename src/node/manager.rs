@@ -10,7 +10,9 @@ use std::time::Duration;
 
 use actix::Arbiter;
 use parking_lot::Mutex;
+use tokio::sync::Semaphore;
 
+use super::copier::COPIES_AT_ONCE;
 use super::dispatcher::{Dispatcher, Post};
 use crate::actor::{Child, Cx, Role, Task, guard, within};
 use crate::change::{Epoch, SpanId, Watermark};
@@ -20,6 +22,7 @@ use crate::protocol::{
     ToManager, ToStore,
 };
 use crate::sink::{Lease, Sink, SinkContext, Sinks, Takeover};
+use crate::source::{Source, Sources};
 
 /// What the Agent keeps for a manager, and from which a restart begins.
 pub(super) struct Held {
@@ -34,6 +37,7 @@ pub(super) struct Manager {
     held: Arc<Mutex<Held>>,
     assignment: Assignment,
     sinks: Arc<Sinks>,
+    sources: Arc<Sources>,
     phase: Phase,
     /// What [`Sink::patience`] said of the newest sink.
     patience: Option<Duration>,
@@ -53,6 +57,8 @@ enum Phase {
 struct Writers {
     dispatchers: BTreeMap<SpanId, (Epoch, Child<Dispatcher>)>,
     sink: Connected,
+    source: Arc<dyn Source>,
+    copy_slots: Arc<Semaphore>,
     /// The store's subscription and the version that the Dispatchers were made for.
     made_for: Option<(u64, Epoch)>,
     /// The errors that Dispatchers are retrying.
@@ -77,10 +83,10 @@ impl Drop for Connected {
 }
 
 impl Manager {
-    pub fn new(node: NodeId, held: Arc<Mutex<Held>>, sinks: Arc<Sinks>) -> Self {
+    pub fn new(node: NodeId, held: Arc<Mutex<Held>>, sinks: Arc<Sinks>, sources: Arc<Sources>) -> Self {
         let assignment = held.lock().assignment.clone();
         let (patience, retrying, sent, quiet_ticks) = Default::default();
-        Self { node, held, assignment, sinks, phase: Phase::Closed, patience, retrying, sent, quiet_ticks }
+        Self { node, held, assignment, sinks, sources, phase: Phase::Closed, patience, retrying, sent, quiet_ticks }
     }
 
     fn hold(&self, cx: &Cx<'_, Self>) {
@@ -99,13 +105,17 @@ impl Manager {
             (&self.sinks, SinkContext { node: Some(self.node), ..self.assignment.plan.sink.clone() });
         let made = guard("sink", || sinks.make(&context).map(|sink| (sink.patience(), Connected(sink))));
         self.patience = made.as_ref().ok().and_then(|(patience, _)| *patience);
+        let source = guard("source", || self.sources.make(&self.assignment.plan.source_uri));
         let connect = within(CALL_LIMIT, "sink", async move {
-            let (_, sink) = made?;
-            sink.0.connect().await.map(|()| sink)
+            let ((_, sink), source) = (made?, source?);
+            sink.0.connect().await.map(|()| (sink, source))
         });
         let task = cx.spawn(connect, |this, connected, cx| {
             let (dispatchers, made_for, errors, announcing) = Default::default();
-            let writing = |sink| Phase::Writing(Writers { dispatchers, sink, made_for, errors, announcing });
+            let copy_slots = Arc::new(Semaphore::new(COPIES_AT_ONCE));
+            let writing = |(sink, source)| {
+                Phase::Writing(Writers { dispatchers, sink, source, copy_slots, made_for, errors, announcing })
+            };
             this.phase = connected.map_or_else(Phase::Faulted, writing);
             this.hold(cx);
         });
@@ -145,7 +155,8 @@ impl Manager {
         let mut old = std::mem::take(&mut writers.dispatchers);
         old.retain(|_, _| made_for.is_some_and(|(known, _)| known == subscription));
         let (store, manager, fences) = (self.node.store(), cx.address().clone(), self.sinks.fences(&plan.sink));
-        let post = Arc::new(Post { plan: plan.clone(), store, manager, sink: writers.sink.0.clone(), fences });
+        let (sink, source, copy_slots) = (writers.sink.0.clone(), writers.source.clone(), writers.copy_slots.clone());
+        let post = Arc::new(Post { plan: plan.clone(), store, manager, sink, fences, source, copy_slots });
         for duty in duties.iter().filter(|duty| duty.mode != Mode::Standby) {
             let running = old.remove(&duty.span.id).filter(|(epoch, _)| *epoch == duty.epoch);
             if running.is_none() {
@@ -159,7 +170,8 @@ impl Manager {
                 let lease =
                     Arc::new(Mutex::new(Arc::new(Lease { span: duty.span.clone(), epoch: duty.epoch, takeover })));
                 let (post, address) = (post.clone(), self.node.dispatcher(&plan.run, duty.span.id));
-                let dispatcher = move |_: &_| Dispatcher::new(post.clone(), lease.clone());
+                let name = address.clone();
+                let dispatcher = move |env: &_| Dispatcher::new(post.clone(), lease.clone(), env, name.clone());
                 (duty.epoch, Child::spawn(cx.env(), &Arbiter::current(), address, dispatcher))
             };
             let dispatcher = running.or_else(|| (duty.mode == Mode::Active).then(start));

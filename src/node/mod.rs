@@ -1,11 +1,14 @@
 //! The actors that touch changes: a source's Reader, and each node's EventStore, DispatcherManagers and Dispatchers.
 
 mod agent;
+mod copier;
+mod courier;
 mod dispatcher;
 mod event_store;
 mod fanout;
 mod manager;
 mod reader;
+mod seam;
 mod shaper;
 mod tail;
 

@@ -64,10 +64,12 @@ impl Tail {
     pub fn break_ahead(
         &self,
         cursor: Version,
-        wants: impl Fn(&RangeInclusive<TableId>) -> bool,
+        wants: impl Fn(&RangeInclusive<TableId>, Position) -> bool,
     ) -> Option<(Position, &Error)> {
-        let ahead =
-            self.breaks.iter().find(|(tables, position, _)| cursor < Version::end_of(*position) && wants(tables));
+        let ahead = self
+            .breaks
+            .iter()
+            .find(|(tables, position, _)| cursor < Version::end_of(*position) && wants(tables, *position));
         ahead.map(|(_, position, error)| (*position, error))
     }
 

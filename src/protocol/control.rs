@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Assignment, MoveId, MoveRequest, NodeId, Order, Plan, RunId};
+use super::{Assignment, CopyCall, MoveId, MoveRequest, NodeId, Order, Plan, RunId};
 use crate::actor::Mail;
 use crate::change::{Epoch, Held, Position, Span, SpanId, TableName, Watermark};
 use crate::error::Error;
@@ -22,6 +22,7 @@ pub(crate) enum ToCoordinator {
         run: RunId,
         report: Report,
     },
+    Copy(CopyCall),
 }
 
 /// A changefeed, as its Maintainer sees it.
@@ -71,6 +72,8 @@ pub enum Stage {
     Source,
     /// They are behind the live stream, and are read from the source's history.
     CatchUp,
+    /// A table is being copied, and its changes wait for that.
+    Copy,
     /// A span is between two writers, or waits to be merged.
     Move,
     /// The sink has not acknowledged them.

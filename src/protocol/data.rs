@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Assignment, Heartbeat, NodeId};
+use super::{Assignment, CopyState, Heartbeat, NodeId};
 use crate::actor::{Address, Mail, Permit};
-use crate::change::{Block, Epoch, Held, SpanId, TableId, Version, Watermark};
+use crate::change::{Block, Epoch, Held, Position, SpanId, TableId, Version, Watermark};
 use crate::error::Error;
 
 /// One attempt to feed some of a run's spans on one node. After any gap the store makes a new one.
@@ -37,6 +37,8 @@ pub(crate) enum ToReader {
     Subscribe {
         link: Link,
         tables: Arc<[TableId]>,
+        /// Tables that were copied at these positions, so that no earlier break matters.
+        mended: Arc<[(TableId, Position)]>,
         cursor: Version,
         resume: Watermark,
         limit: u64,
@@ -148,6 +150,14 @@ pub(crate) enum ToStore {
         round: Round,
         dispatcher: Address<ToDispatcher>,
         replay: Replay,
+        /// Asks for a `Reached` at or beyond this.
+        awaited: Option<Position>,
+    },
+    /// The sink has opened the span, and is to get so many bytes of a copy. It is answered once there is room for them.
+    Copy {
+        round: Round,
+        dispatcher: Address<ToDispatcher>,
+        bytes: usize,
     },
     Ack {
         round: Round,
@@ -192,6 +202,10 @@ pub(crate) enum ToDispatcher {
         #[serde(skip)]
         permit: Permit,
     },
+    /// What was delivered so far is exactly the span's transactions up to here.
+    Reached { round: u64, position: Position },
+    /// To a copy's call with this number.
+    Answer { number: u64, states: Vec<(TableId, CopyState)>, is_local: bool },
 }
 
 impl Mail for ToReader {}
@@ -213,6 +227,6 @@ impl Mail for ToManager {
 
 impl Mail for ToDispatcher {
     fn is_local(&self) -> bool {
-        true
+        !matches!(self, Self::Answer { is_local: false, .. })
     }
 }

@@ -128,7 +128,7 @@ impl NodeStatus {
     }
 }
 
-/// A subscription that reads the source's history.
+/// A subscription that reads the source's history, or copies its tables.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct CatchUp {
@@ -153,6 +153,8 @@ pub struct CatchUp {
 pub enum CatchUpStage {
     /// It has no stream from the source yet.
     Waiting,
+    /// It copies tables.
+    Copying,
     /// It reads as fast as it can.
     Reading,
     /// It is slowed down for the sake of live traffic.

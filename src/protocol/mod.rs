@@ -4,16 +4,18 @@
 //! time, and a late or repeated one is recognized by its epoch or attempt and does nothing.
 
 mod control;
+mod copy;
 mod data;
 mod load;
 mod moves;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
 pub use control::{BlockedBy, Stage};
 pub(crate) use control::{Charter, Heartbeat, Report, Stop, ToCoordinator, ToMaintainer, ToNode, Transit, Turn};
+pub(crate) use copy::{CopyCall, CopyOrder, CopyStage, CopyState, FIRST_ORDINAL, Mark, PlannedCopy, Stretch};
 pub(crate) use data::{
     Count, Link, Loan, Progress, Replay, Round, Standing, ToDispatcher, ToManager, ToReader, ToStore,
 };
@@ -26,7 +28,7 @@ use serde::{Deserialize, Serialize};
 use crate::actor::Address;
 pub(crate) use crate::change::NodeId;
 use crate::change::{Epoch, Held, Position, Span, SpanId, TableId, Watermark};
-use crate::config::Scheduling;
+use crate::config::{Scheduling, Uri};
 use crate::sink::{SinkContext, Takeover};
 
 /// How often watermarks travel and deadlines are checked.
@@ -56,6 +58,10 @@ pub(crate) struct RunId {
 pub(crate) struct Plan {
     pub run: RunId,
     pub source: SourceId,
+    pub source_uri: Uri,
+    pub copies: BTreeMap<TableId, PlannedCopy>,
+    /// The most bytes a second for its copies together, and for its catch-up on each node.
+    pub catch_up_rate: Option<u64>,
     pub sink: SinkContext,
     pub memory_quota: usize,
     pub target: Option<Position>,
@@ -69,6 +75,12 @@ pub(crate) struct Plan {
 }
 
 impl Plan {
+    /// The span's tables whose copy was not done when the run began.
+    pub fn uncopied<'a>(&'a self, span: &'a Span) -> impl Iterator<Item = TableId> + 'a {
+        let is_due = |table: &TableId| self.copies.get(table).is_some_and(|it| it.state.stage != CopyStage::Done);
+        span.tables.iter().map(|(table, _)| *table).filter(is_due)
+    }
+
     /// Whether the span holds a table that must have one writer.
     pub fn is_indivisible(&self, span: &Span) -> bool {
         span.tables.iter().any(|(table, _)| self.indivisible.contains(table))

@@ -12,6 +12,7 @@ use crate::error::Result;
 use crate::node::{Agent, EventStore};
 use crate::protocol::{self, NodeId};
 use crate::sink::Sinks;
+use crate::source::Sources;
 use crate::store::{Disk, Medium, StoreSettings};
 
 /// All that the actors get from outside. The control plane runs on the current thread.
@@ -74,16 +75,19 @@ impl Cast {
         let scheduler =
             Child::spawn(&env, &here, protocol::scheduler(), move |_| Scheduler::new(seen.clone(), gate.clone()));
 
-        let (shared, known) = (env.clone(), sinks.clone());
+        let sources = Arc::new(Sources { factories: sources, owner: id.clone(), durable });
+        let (shared, known) = (env.clone(), (sinks.clone(), sources.clone()));
         let start_node = move |node: NodeId| {
-            let (env, sinks, capacities) = (shared.metered(), known.clone(), hooks.capacities.clone());
+            let (env, (sinks, sources), capacities) = (shared.metered(), known.clone(), hooks.capacities.clone());
             let (disk, thread) = (Disk::new(medium(node), io(format!("tidemill-{node}-io"))?, disk_cap), thread());
             let failing = hooks.failing_disks.clone();
             let disk = disk.failing_while(move || failing.contains(&node));
             let settings = StoreSettings { node, memory_budget, disk, sample_interval, admission: !hooks.no_admission };
             let store = move |env: &_| EventStore::new(env, settings.clone(), capacities.clone());
             let store = Child::spawn(&env, &thread.handle, node.store(), store);
-            let agent = Child::spawn(&env, &thread.handle, node.agent(), move |_| Agent::new(node, sinks.clone()));
+            let agent = Child::spawn(&env, &thread.handle, node.agent(), move |_| {
+                Agent::new(node, sinks.clone(), sources.clone())
+            });
             Ok(Box::new((agent, store, thread)) as Box<_>)
         };
         let services = Services {

@@ -18,6 +18,7 @@ pub use placement::Destination;
 use tokio::sync::{oneshot, watch};
 
 use crate::actor::Caller;
+use crate::advice::Advice;
 use crate::change::Position;
 use crate::config::Changefeed;
 use crate::control::{Board, Coordinator, Fault, Hub, Status};
@@ -55,7 +56,7 @@ impl Runtime {
 
     /// Creates a changefeed that has a sink, or resumes the stored one with its id, even if that is paused or failed.
     ///
-    /// When it returns, every later commit will be delivered. A stored changefeed may get new credentials, settings
+    /// When it returns, every later commit will be delivered, as changes or in the rows of a copy. A stored changefeed may get new credentials, settings
     /// and tables; another source or sink is refused.
     pub async fn create(&self, changefeed: Changefeed) -> Result<()> {
         let request = changefeed.check()?;
@@ -82,6 +83,20 @@ impl Runtime {
         Ok(batches)
     }
 
+    /// Finds all that stands in the way of a changefeed, and its risks. It changes nothing, and fails only for a mistake
+    /// in the description.
+    pub async fn check(&self, changefeed: Changefeed) -> Result<Vec<Advice>> {
+        let request = changefeed.check()?;
+        self.watch(async move |hub| hub.check(request).await).await
+    }
+
+    /// Copies a changefeed's tables that match these `schema.table` globs again, while its others go on. It also resumes
+    /// one that is paused or failed. If they are all its tables, it needs none of the source's history.
+    pub async fn resync(&self, id: &str, rules: impl IntoIterator<Item = impl Into<String>>) -> Result<()> {
+        let (id, rules) = (id.to_owned(), Vec::from_iter(rules.into_iter().map(Into::into)));
+        self.ask(async move |hub| hub.resync(&id, &rules).await).await
+    }
+
     /// Stops a changefeed and stores its checkpoint. It stays paused across restarts, and holds the source's history.
     pub async fn pause(&self, id: &str) -> Result<()> {
         let id = id.to_owned();
@@ -100,7 +115,7 @@ impl Runtime {
         self.ask(async move |hub| hub.remove(&id).await).await
     }
 
-    /// Waits until all that was committed before this call is delivered, and returns the stored checkpoint.
+    /// Waits until all that was committed before this call is copied or delivered, and returns the stored checkpoint.
     /// Fails if the changefeed fails or stops first.
     pub async fn caught_up(&self, id: &str) -> Result<Position> {
         let id = id.to_owned();

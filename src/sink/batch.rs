@@ -82,7 +82,17 @@ impl Batch {
     /// False once an earlier batch was dropped or the span was opened again, on any node. These changes will then come
     /// again in order, so a sink that queues batches must not write this one.
     pub fn is_current(&self) -> bool {
-        self.ticket.is_current() && self.fence.admit(self.lease.epoch, || ()).is_some()
+        self.ticket.is_current() && !self.is_fenced()
+    }
+
+    pub(crate) fn is_fenced(&self) -> bool {
+        self.fence.admit(self.lease.epoch, || ()).is_none()
+    }
+
+    /// How many changes each of its blocks has. A copy can be resumed after any block.
+    #[cfg(any(feature = "postgres", feature = "mysql"))]
+    pub(crate) fn block_lengths(&self) -> impl Iterator<Item = usize> {
+        self.blocks.iter().map(|block| block.outline().count)
     }
 
     /// Passes the batch on, unless a later writer has opened the span. That writer waits until `pass` has returned.

@@ -20,6 +20,7 @@ pub(crate) use fences::Fences;
 pub(crate) use registry::Sinks;
 use serde::{Deserialize, Serialize};
 
+use crate::advice::Advice;
 use crate::change::{Epoch, Held, NodeId, Span, Table, TableName, Watermark};
 use crate::config::{Ordering, SinkOptions, Uri};
 use crate::error::Result;
@@ -36,8 +37,7 @@ pub(crate) const BATCH_BYTES: usize = 1 << 20;
 /// Delivery goes on after the last transaction that was acknowledged in full.
 #[async_trait]
 pub trait Sink: Send + Sync + 'static {
-    /// Reaches the target and checks that it can be written. It comes first, and is also called once when a
-    /// changefeed is created, before anything is made on the source.
+    /// Reaches the target and checks that it can be written. It comes first.
     async fn connect(&self) -> Result<()> {
         Ok(())
     }
@@ -48,9 +48,16 @@ pub trait Sink: Send + Sync + 'static {
         false
     }
 
+    /// All that keeps it from taking these tables, and the risks. It changes nothing, and comes in place of `connect`
+    /// or before it.
+    async fn check(&self, tables: &[Expected]) -> Result<Vec<Advice>> {
+        let _ = tables;
+        self.connect().await.map(|()| Vec::new())
+    }
+
     /// Makes the target's table if it is missing, and checks that it can take the rows. Gives whether several writers
-    /// may share it by key. It follows `connect` when a changefeed is created or changed.
-    async fn prepare_table(&self, table: &Table) -> Result<bool> {
+    /// may share it by key. It follows `check` when a changefeed is created or changed.
+    async fn prepare_table(&self, table: &Expected) -> Result<bool> {
         let _ = table;
         Ok(true)
     }
@@ -82,6 +89,12 @@ pub trait Sink: Send + Sync + 'static {
     /// Empties a table for a new copy: the batch holds one [`Reset`](crate::Op::Reset) change, and is ordered as a
     /// schema change is.
     async fn reset_table(&self, batch: Batch) -> Result<()> {
+        self.write(batch).await
+    }
+
+    /// Ends a table's copy: the batch holds one [`ReadDone`](crate::Op::ReadDone) change, and is ordered as a schema
+    /// change is. With it the table's rows are the source's at one position. It may come again after a fault.
+    async fn finish_table(&self, batch: Batch) -> Result<()> {
         self.write(batch).await
     }
 
@@ -122,6 +135,18 @@ pub trait Sink: Send + Sync + 'static {
     async fn remove(&self) -> Result<()> {
         Ok(())
     }
+}
+
+/// A table that a sink is about to be given.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Expected {
+    /// Its layout, after routing and column selectors.
+    pub table: Arc<Table>,
+    /// Whether it begins with a copy.
+    pub is_copied: bool,
+    /// Whether a target that has rows of it must be refused.
+    pub must_be_empty: bool,
 }
 
 /// Makes the [`Sink`] for a URI, once for each node that writes the changefeed. A closure will do.

@@ -10,16 +10,19 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use super::{ChangeStream, Chunk, ChunkRequest, Event, ReadRequest, Source, SourceContext, SourceFactory, TableInfo};
+use super::{
+    ChangeStream, CopyRequest, Event, ReadRequest, Source, SourceContext, SourceFactory, TableCopy, TableInfo,
+};
 use crate::actor::Clock;
 use crate::change::{
-    Block, BlockBuilder, Column, Op, Position, RowBuf, Table, TableId, TableName, Transaction, Value, Version,
-    Watermark,
+    Block, BlockBuilder, Chunk, Column, Op, Position, Row, RowBuf, Table, TableId, TableName, Transaction, Value,
+    Version, View, Watermark,
 };
 use crate::error::{Error, ErrorKind, Result};
 
 /// Small transactions are read in runs of up to this size.
 const READ_BYTES: usize = 128 << 10;
+const CHUNK_ROWS: usize = 64;
 /// A stream with nothing to read says so this often.
 const HEARTBEAT: Duration = Duration::from_secs(1);
 
@@ -260,29 +263,37 @@ impl Source for MemorySource {
         Ok(Box::new(Stream { source: self.clone(), cursor, watermark: request.after }))
     }
 
-    async fn copy_chunk(&self, request: ChunkRequest) -> Result<Chunk> {
-        let state = self.0.state.lock();
-        let after = request.after.map(|key| BASE64_STANDARD.decode(key)).transpose().ok();
-        let (Some((table, rows)), Some(after)) = (state.tables.get(&request.table), after) else {
-            return Err(Error::config("the chunk's table or start is not from this source", "ask for another"));
-        };
-        let mut rows = rows.range((after.map_or(Bound::Unbounded, Bound::Excluded), Bound::Unbounded)).peekable();
-        let (mut builder, mut last) = (BlockBuilder::new(Watermark::default()), None);
-        if rows.peek().is_some() {
-            builder.begin(Transaction {
-                position: state.head.position,
-                commit_micros: state.head.time_micros,
-                id: 0,
-            })?;
-            for (key, row) in rows.by_ref().take(request.max_rows.max(1)) {
-                builder.push(Op::Read, table, None, Some(row))?;
-                last = Some(key);
+    async fn estimate(&self, table: TableId) -> Result<u64> {
+        Ok(self.0.state.lock().tables.get(&table).map_or(0, |(_, rows)| rows.len() as u64))
+    }
+
+    async fn copy(&self, request: CopyRequest) -> Result<TableCopy> {
+        let (state, mut tables, mut chunks) = (self.0.state.lock(), Vec::new(), Vec::new());
+        let after = request.after.as_deref().map(key_of).transpose()?.map_or(Bound::Unbounded, Bound::Excluded);
+        for table in &request.tables {
+            let foreign = || Error::config("the table is not from this source", "ask for another");
+            let (table, rows) = state.tables.get(table).ok_or_else(foreign)?;
+            let mut rows = rows.range((after.clone(), Bound::Unbounded)).peekable();
+            while rows.peek().is_some() {
+                let mut chunk = Chunk::new(table.clone());
+                for (key, row) in rows.by_ref().take(CHUNK_ROWS) {
+                    chunk.push(row)?;
+                    chunk.bookmark = Some(BASE64_STANDARD.encode(key));
+                    if chunk.is_full() {
+                        break;
+                    }
+                }
+                chunks.push(chunk);
             }
-            builder.commit(state.head.clone())?;
+            tables.push(table.clone());
         }
-        let next = last.filter(|_| rows.peek().is_some()).map(|key| BASE64_STANDARD.encode(key));
-        let blocks = std::iter::from_fn(|| builder.flush()).collect();
-        Ok(Chunk { blocks, position: state.head.position, snapshot: String::new(), next })
+        Ok(TableCopy { view: View::at(state.head.position), tables, chunks: Box::new(chunks.into_iter()) })
+    }
+
+    async fn locate(&self, keys: &[Row<'_>], bookmarks: &[&str]) -> Result<Vec<usize>> {
+        let bounds = bookmarks.iter().copied().map(key_of).collect::<Result<Vec<_>>>()?;
+        let place = |key: Vec<u8>| bounds.iter().position(|bound| key <= *bound).unwrap_or(bounds.len());
+        Ok(keys.iter().map(|key| place(key.fingerprint())).collect())
     }
 
     async fn release(&self, upto: &Watermark) -> Result<()> {
@@ -298,6 +309,10 @@ impl Source for MemorySource {
             |position: &Position| state.after(Version::end_of(*position)).next().map(|(at, _)| state.written - at);
         Ok(positions.iter().map(|position| bytes(position).unwrap_or(0)).collect())
     }
+}
+
+fn key_of(bookmark: &str) -> Result<Vec<u8>> {
+    BASE64_STANDARD.decode(bookmark).map_err(|_| Error::needs_copy("the bookmark is not from this source"))
 }
 
 struct Stream {

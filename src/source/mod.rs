@@ -5,15 +5,24 @@ mod memory;
 pub mod mysql;
 #[cfg(feature = "postgres")]
 pub mod postgres;
+#[cfg(any(feature = "postgres", feature = "mysql"))]
+mod readers;
+mod registry;
+#[cfg(any(feature = "postgres", feature = "mysql"))]
+mod scan;
 
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use async_trait::async_trait;
 pub use memory::{MemorySource, MemoryTransaction};
+pub(crate) use registry::Sources;
+#[cfg(any(feature = "postgres", feature = "mysql"))]
+pub(crate) use scan::{Keys, Readable};
 use serde::{Deserialize, Serialize};
 
-use crate::change::{Block, Position, Table, TableId, TableName, Watermark};
+use crate::advice::Advice;
+use crate::change::{Block, Chunk, Position, Row, Table, TableId, TableName, View, Watermark};
 use crate::config::Uri;
 use crate::error::{Error, Result};
 
@@ -84,8 +93,29 @@ pub trait Source: Send + Sync + 'static {
     /// fails with [`HistoryGone`](crate::ErrorKind::HistoryGone).
     async fn read(&self, request: ReadRequest) -> Result<Box<dyn ChangeStream>>;
 
-    /// Reads a run of a table's present rows.
-    async fn copy_chunk(&self, request: ChunkRequest) -> Result<Chunk>;
+    /// About how many rows the table has: 0 only if it has none. It fails if they cannot be copied.
+    async fn estimate(&self, table: TableId) -> Result<u64>;
+
+    /// Begins to read the tables' present rows, all under one view. That must show every change to them up to any
+    /// [`head`](Self::head) that came before the call.
+    ///
+    /// [`NeedsCopy`](crate::ErrorKind::NeedsCopy) says that the bookmark is of no use any more.
+    async fn copy(&self, request: CopyRequest) -> Result<TableCopy>;
+
+    /// For each of some keys of one table, the index of the first bookmark that does not lie before it in the order
+    /// of a copy, or else their number. A source whose chunks have bookmarks needs it, to resume a copy.
+    ///
+    /// After [`NeedsCopy`](crate::ErrorKind::NeedsCopy) the table is copied again.
+    async fn locate(&self, keys: &[Row<'_>], bookmarks: &[&str]) -> Result<Vec<usize>> {
+        let _ = (keys, bookmarks);
+        Err(Error::needs_copy("the source cannot tell where a key lies"))
+    }
+
+    /// All that keeps it from serving a changefeed, beside the tables' obstacles, and the risks. It changes nothing.
+    async fn check(&self, purpose: &Intention<'_>) -> Result<Vec<Advice>> {
+        let _ = purpose;
+        Ok(Vec::new())
+    }
 
     /// No read will start below `upto` again, so the source may forget what lies at or below it.
     async fn release(&self, upto: &Watermark) -> Result<()>;
@@ -213,26 +243,54 @@ pub enum Event {
 
 /// Which rows to copy.
 #[derive(Clone, Debug)]
-pub struct ChunkRequest {
-    /// The table.
-    pub table: TableId,
-    /// The `next` of the chunk before; none for the first.
+pub struct CopyRequest {
+    /// Several only if [`follows`](TableInfo::follows) ties them together.
+    pub tables: Vec<TableId>,
+    /// For a single table, the bookmark of the last chunk that is not wanted.
     pub after: Option<String>,
-    /// The most rows to read.
-    pub max_rows: usize,
 }
 
-/// A run of a table's rows, all read from one snapshot.
+/// Tables that are being read.
+pub struct TableCopy {
+    /// What their rows show.
+    pub view: View,
+    /// Their layouts, in the order of the request.
+    pub tables: Vec<Arc<Table>>,
+    /// Their rows, one table after another.
+    pub chunks: Box<dyn Chunks>,
+}
+
+/// The rows of a [`TableCopy`].
+#[async_trait]
+pub trait Chunks: Send + 'static {
+    /// The next chunk, or none once every row has been given. It must fail rather than end early.
+    ///
+    /// Under back-pressure the next call may be long in coming. After an error it is dropped.
+    async fn next(&mut self) -> Result<Option<Chunk>>;
+}
+
+/// Rows that are in memory already.
+#[async_trait]
+impl Chunks for std::vec::IntoIter<Chunk> {
+    async fn next(&mut self) -> Result<Option<Chunk>> {
+        Ok(Iterator::next(self))
+    }
+}
+
+/// What a changefeed is to do, as far as [`Source::check`] goes by it.
 #[derive(Clone, Debug)]
-pub struct Chunk {
-    /// The rows, as [`Read`](crate::Op::Read) changes that look as streamed ones do.
-    pub blocks: Vec<Block>,
-    /// No transaction above this position is in the snapshot.
-    pub position: Position,
-    /// The source's description of which transactions the snapshot saw; empty if it saw all up to `position`.
-    pub snapshot: String,
-    /// Where the next chunk starts; none after the last.
-    pub next: Option<String>,
+#[non_exhaustive]
+pub struct Intention<'a> {
+    /// The tables that it is to copy.
+    pub copied: &'a [TableId],
+    /// Whether the runtime has no changefeed on this source yet.
+    pub is_first: bool,
+    /// Whether its hold on history is to outlast the process.
+    pub is_lasting: bool,
+    /// The most bytes a second that it may copy.
+    pub rate: Option<u64>,
+    /// Whether its target is a database, which is to stand in for the source.
+    pub keeps_tables: bool,
 }
 
 /// Fails unless the source is the one that `identity` was stored for.

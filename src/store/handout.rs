@@ -10,11 +10,11 @@ use super::queue::{Body, Queue};
 use super::span::{Consumer, SpanState};
 use super::subscription::{Subscription, set};
 use crate::actor::{Address, Permit};
-use crate::change::{Block, SpanId, Version};
+use crate::change::{Block, Position, SpanId, Version};
 use crate::protocol::{Flow, Mode, Replay, Round, ToDispatcher};
 
 impl Subscription {
-    pub fn open(&mut self, round: Round, dispatcher: Address<ToDispatcher>, replay: Replay) {
+    pub fn open(&mut self, round: Round, dispatcher: Address<ToDispatcher>, replay: Replay, awaited: Option<Position>) {
         let is_meant = |state: &&mut SpanState| state.duty.epoch == round.epoch && state.duty.mode != Mode::Standby;
         let Some(state) = self.spans.get_mut(&round.span).filter(is_meant) else { return };
         let Some(intake) = self.intakes.get(&state.intake) else { return };
@@ -26,8 +26,12 @@ impl Subscription {
             }
         }
         // A sink that gives a batch back while draining has had its last chance.
-        state.consumer = (self.flow == Flow::Writing).then_some(Consumer { round, dispatcher, loading: None });
+        state.consumer = (self.flow == Flow::Writing).then_some(Consumer { round, dispatcher, loading: None, awaited });
         state.opening = false;
+        if std::mem::take(&mut state.copying) {
+            self.intakes.entry(state.intake).and_modify(|intake| intake.copying = intake.copying.saturating_sub(1));
+        }
+        set(&mut self.awaiting, round.span, awaited.is_some());
         self.in_flight.remove(&round.span);
         self.ready.insert(round.span);
     }
@@ -58,7 +62,8 @@ impl Subscription {
         let (now, mut longest) = (self.now.time, Duration::ZERO);
         for span in &self.busy {
             let Some(state) = self.spans.get_mut(span) else { continue };
-            let waits = state.queue.has_in_flight() || state.consumer.is_none() && state.duty.mode == Mode::Active;
+            let waits = state.queue.has_in_flight()
+                || state.consumer.is_none() && state.duty.mode == Mode::Active && !state.copying;
             state.stalled_since = (waits && self.flow != Flow::Paused).then(|| state.stalled_since.unwrap_or(now));
             longest = longest.max(now.saturating_sub(state.stalled_since.unwrap_or(now)));
         }
@@ -67,6 +72,7 @@ impl Subscription {
 
     /// Hands out blocks, one from each span in turn, for as long as the quota lasts.
     pub fn hand_out(&mut self, out: &mut Vec<Effect>) {
+        self.tell_reached(out);
         while let Some(&span) = self.ready.range(SpanId(self.served.0 + 1)..).next().or(self.ready.first()) {
             let state = self.spans.get_mut(&span).filter(|state| state.may_hand_out(self.flow != Flow::Writing));
             let Some((entry, consumer)) = state.and_then(|state| {

@@ -7,7 +7,7 @@ use super::Effect;
 use super::queue::Accounts;
 use super::route::Routes;
 use crate::actor::{Address, Budget};
-use crate::change::{Block, SpanId, TableId, Version, Watermark};
+use crate::change::{Block, Position, SpanId, TableId, Version, Watermark};
 use crate::error::{Class, Error};
 use crate::protocol::{CatchUp, CatchUpStage, Count, Link, NodeId, Plan, Stage, Standing, ToReader, ToStore, Transit};
 
@@ -65,6 +65,9 @@ pub(super) struct Intake {
     link: Link,
     /// As the Reader was last told.
     tables: Arc<[TableId]>,
+    mended: Arc<[(TableId, Position)]>,
+    /// How many of its spans wait for a copy.
+    pub copying: usize,
     spans: usize,
     standbys: usize,
     window: u64,
@@ -95,6 +98,8 @@ impl Intake {
             lender: lender.map(|(node, span)| Lender { node, span, asked: None }),
             link: Link { node: terms.node, run: plan.run.number, intake: id, attempt: 0 },
             tables: Arc::new([]),
+            mended: plan.copies.iter().map(|(table, copy)| (*table, copy.order.from.position)).collect(),
+            copying: 0,
             spans: 0,
             standbys: 0,
             window: terms.window as u64,
@@ -154,7 +159,7 @@ impl Intake {
     }
 
     pub fn can_join(&self) -> bool {
-        !self.is_initializing() && self.stage().is_none() && self.standbys == 0 && self.backlog() == 0
+        !self.is_initializing() && self.stage().is_none() && self.standbys + self.copying == 0 && self.backlog() == 0
     }
 
     pub fn fault(&self) -> Option<&Error> {
@@ -212,7 +217,10 @@ impl Intake {
         self.limit = self.credit();
         let Self { link, cursor, limit, .. } = *self;
         let (tables, resume, standby) = (self.tables.clone(), self.watermark.clone(), !self.feeds_writers());
-        self.send(ToReader::Subscribe { link, tables, cursor, resume, limit, standby }, out);
+        self.send(
+            ToReader::Subscribe { link, tables, mended: self.mended.clone(), cursor, resume, limit, standby },
+            out,
+        );
     }
 
     pub fn unsubscribe(&self, out: &mut Vec<Effect>) {

@@ -4,6 +4,7 @@
 //! It is only a cache. The source keeps all above the stored checkpoint, so whatever is lost here is read again.
 
 mod admission;
+mod copying;
 mod gauge;
 mod handout;
 mod holdings;
@@ -143,7 +144,10 @@ impl Store {
             | ToStore::Standing { link, .. }
             | ToStore::Lost { link }
             | ToStore::Lent(Loan { link, .. }) => link.run,
-            ToStore::Open { round, .. } | ToStore::Ack { round, .. } | ToStore::Close { round } => round.run,
+            ToStore::Open { round, .. }
+            | ToStore::Copy { round, .. }
+            | ToStore::Ack { round, .. }
+            | ToStore::Close { round } => round.run,
         };
         let Some(subscription) = self.subscriptions.get_mut(&run) else { return };
         let asked = matches!(mail, ToStore::Hold { .. });
@@ -167,7 +171,13 @@ impl Store {
                 on(subscription, link, |intake| intake.hear(link, count, standing, out))
             }
             ToStore::Lost { link } => on(subscription, link, |intake| intake.lost(link, out)),
-            ToStore::Open { round, dispatcher, replay } => subscription.open(round, dispatcher, replay),
+            ToStore::Open { round, dispatcher, replay, awaited } => {
+                subscription.open(round, dispatcher, replay, awaited)
+            }
+            ToStore::Copy { round, dispatcher, bytes } => {
+                subscription.ask_to_copy(round, dispatcher, bytes);
+                subscription.admit_copies(&mut self.admission, out);
+            }
             ToStore::Close { round } => subscription.close(round),
             ToStore::Ack { round, through } => subscription.ack(round, through),
         }
@@ -182,7 +192,7 @@ impl Store {
         let mut reading = Reading { period, busy, ..Reading::default() };
         self.subscriptions.values_mut().for_each(|subscription| reading.collect(&mut subscription.tally));
         self.gauge.push(reading);
-        let catching_up = self.running().flat_map(|it| it.intakes.values()).any(Intake::is_catching_up);
+        let catching_up = self.running().any(|it| it.is_copying() || it.intakes.values().any(Intake::is_catching_up));
         self.admission.tick(&reading, &self.gauge.total(), catching_up);
 
         self.disk_rest = self.disk_rest.saturating_sub(1);
@@ -195,6 +205,9 @@ impl Store {
                 continue;
             }
             subscription.now = now;
+            let allowance = subscription.plan.catch_up_rate.unwrap_or(0) as f64 * period.as_secs_f64();
+            subscription.allowance = (subscription.allowance + allowance).min(allowance);
+            subscription.admit_copies(&mut self.admission, out);
             subscription.hand_out(out);
             subscription.intakes.values_mut().for_each(|intake| intake.tick(out));
             if repeat {
@@ -271,7 +284,7 @@ impl Store {
 
     fn grant(&mut self, run: u64, probe: bool, out: &mut Vec<Effect>) {
         let Some(subscription) = self.subscriptions.get(&run) else { return };
-        let rooms: Vec<_> = subscription.intakes.values().map(|intake| self.room(intake, subscription.flow)).collect();
+        let rooms: Vec<_> = subscription.intakes.values().map(|intake| self.room(intake, subscription)).collect();
         let Some(subscription) = self.subscriptions.get_mut(&run) else { return };
         for (intake, room) in subscription.intakes.values_mut().zip(rooms) {
             if matches!(room, Room::Detached(_)) && room != intake.room() {
@@ -282,8 +295,8 @@ impl Store {
         }
     }
 
-    fn room(&self, intake: &Intake, flow: Flow) -> Room {
-        if flow == Flow::Paused && intake.is_catching_up() {
+    fn room(&self, intake: &Intake, subscription: &Subscription) -> Room {
+        if subscription.flow == Flow::Paused && intake.is_catching_up() {
             return Room::Paused;
         }
         let (memory, disk, backlog) = (&self.terms.memory, self.disk.bytes(), intake.backlog());
@@ -300,7 +313,12 @@ impl Store {
                 return Room::Soon;
             }
         }
-        if intake.is_catching_up() { self.admission.room() } else { Room::Free }
+        match (self.admission.room(), subscription.plan.catch_up_rate) {
+            _ if !intake.is_catching_up() => Room::Free,
+            (_, Some(_)) if subscription.allowance <= 0.0 => Room::Throttled,
+            (Room::Free, Some(_)) => Room::Paced,
+            (room, _) => room,
+        }
     }
 
     /// Once memory is three quarters full, sends the largest queues to disk.

@@ -42,7 +42,7 @@ pub(super) struct Entry {
     pub weight: usize,
     pub handed_at: Time,
     /// The span's checkpoint while this is its first unacknowledged block.
-    before: Watermark,
+    pub before: Watermark,
     account: Permit,
 }
 

@@ -11,7 +11,9 @@ impl Store {
     pub(super) fn load(&mut self, now: Time) -> NodeStatus {
         let (second, period) = (self.gauge.total(), now.saturating_sub(std::mem::replace(&mut self.reported, now)));
         let mut catch_ups = Vec::new();
-        for Subscription { plan, intakes, .. } in self.subscriptions.values_mut().filter(|it| it.flow != Flow::Paused) {
+        for subscription in self.subscriptions.values_mut().filter(|it| it.flow != Flow::Paused) {
+            catch_ups.extend(subscription.report_copies(period));
+            let Subscription { plan, intakes, .. } = subscription;
             catch_ups.extend(intakes.values_mut().filter_map(|intake| intake.report(&plan.run.changefeed, period)));
         }
         let changefeeds = |test: &dyn Fn(&Subscription) -> bool| {

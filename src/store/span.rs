@@ -4,7 +4,7 @@ use super::holdings::Holdings;
 use super::intake::Intake;
 use super::queue::{Accounts, Queue};
 use crate::actor::{Address, Permit, Time};
-use crate::change::{Block, Change, NodeId, Version, Watermark};
+use crate::change::{Block, Change, NodeId, Position, Version, Watermark};
 use crate::protocol::{Duty, Mode, Round, ToDispatcher};
 use crate::sink::Takeover;
 
@@ -13,6 +13,8 @@ pub(super) struct Consumer {
     pub dispatcher: Address<ToDispatcher>,
     /// The quota for the block that is being read from disk.
     pub loading: Option<Permit>,
+    /// It is to be told when it has been handed all up to here.
+    pub awaited: Option<Position>,
 }
 
 pub(super) struct SpanState {
@@ -25,6 +27,8 @@ pub(super) struct SpanState {
     pub stalled_since: Option<Time>,
     /// The sink has not opened it under its present epoch yet.
     pub opening: bool,
+    /// Its Dispatcher may have a copy to make, before it takes any changes.
+    pub copying: bool,
     /// It has said that it stopped.
     pub stopped: bool,
     /// A part of a split table takes nothing after this watermark, for this reason.
@@ -34,7 +38,7 @@ pub(super) struct SpanState {
 }
 
 impl SpanState {
-    pub fn new(duty: Duty, intake: u64) -> Self {
+    pub fn new(duty: Duty, intake: u64, copying: bool) -> Self {
         let queue = Queue::new(duty.start.clone());
         let held = Holdings::default();
         Self {
@@ -45,6 +49,7 @@ impl SpanState {
             consumer: None,
             stalled_since: None,
             opening: false,
+            copying,
             stopped: false,
             blocked: None,
             key: None,

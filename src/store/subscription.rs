@@ -4,9 +4,10 @@
 //! holding the others back; once both are live they are joined. Apart from a new assignment, all work is in
 //! proportion to the spans that have changes.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
+use super::copying::Load;
 use super::gauge::Tally;
 use super::intake::{Intake, Terms};
 use super::route::Routes;
@@ -42,6 +43,13 @@ pub(super) struct Subscription {
     transit: BTreeSet<SpanId>,
     /// The parts of split tables.
     pub parts: Vec<SpanId>,
+    /// The spans whose Dispatcher waits for a position.
+    pub awaiting: BTreeSet<SpanId>,
+    /// Copies that wait for room, and the bytes that were admitted since the last load report.
+    pub loads: VecDeque<Load>,
+    pub copied: u64,
+    /// The bytes of history that its own rate still allows in this tick.
+    pub allowance: f64,
     pub quota: Budget,
     /// Blocks that were handed out, and are kept for a replay.
     pub kept: Budget,
@@ -72,6 +80,10 @@ impl Subscription {
             in_flight: BTreeSet::new(),
             transit: BTreeSet::new(),
             parts: Vec::new(),
+            awaiting: BTreeSet::new(),
+            loads: VecDeque::new(),
+            copied: 0,
+            allowance: 0.0,
             quota: Budget::new(plan.memory_quota),
             kept: Budget::new(usize::MAX),
             checkpoint: None,
@@ -111,10 +123,12 @@ impl Subscription {
             });
             let mut state = before.and_then(|state| self.carry_over(state, &duty)).unwrap_or_else(|| {
                 let lender = duty.lender.filter(|_| duty.mode == Mode::Standby);
-                let intake = *opened.entry((duty.start.position, lender)).or_insert_with(&mut fresh);
+                // What piles up behind a copy must not hold the other spans back.
+                let copying = self.plan.uncopied(&duty.span).next().is_some();
+                let intake = *opened.entry((duty.start.position, lender, copying)).or_insert_with(&mut fresh);
                 let new = || Intake::new(intake, &self.plan, duty.start.clone(), lender, terms);
                 self.intakes.entry(intake).or_insert_with(new);
-                SpanState::new(duty.clone(), intake)
+                SpanState::new(duty.clone(), intake, copying)
             });
             state.held.learn(&duty.span, duty.delivered.iter().cloned());
             state.opening = opening && duty.mode != Mode::Standby;
@@ -154,15 +168,17 @@ impl Subscription {
         self.transit = select(&|state| state.duty.mode != Mode::Active || state.opening || state.blocked.is_some());
         self.parts = Vec::from_iter::<BTreeSet<_>>(select(&|state| !state.duty.span.is_whole()));
 
-        let mut fed = BTreeMap::<u64, (Routes, usize, usize)>::new();
+        let mut fed = BTreeMap::<u64, (Routes, usize, usize, usize)>::new();
         for state in self.spans.values() {
-            let (routes, spans, standbys) = fed.entry(state.intake).or_default();
+            let (routes, spans, standbys, copying) = fed.entry(state.intake).or_default();
             routes.add(state);
             *spans += 1;
+            *copying += usize::from(state.copying);
             *standbys += usize::from(state.duty.mode == Mode::Standby);
         }
         self.intakes.retain(|id, intake| match fed.remove(id) {
-            Some((routes, spans, standbys)) => {
+            Some((routes, spans, standbys, copying)) => {
+                intake.copying = copying;
                 intake.feed(routes, spans, standbys, out);
                 true
             }
@@ -196,7 +212,9 @@ impl Subscription {
         let Some(before) = intake.accept(link, count, &block, out) else { return false };
         let catching_up = intake.is_catching_up();
         if !block.is_empty() {
-            *(if catching_up { &mut self.tally.history_in } else { &mut self.tally.live_in }) += block.weight() as u64;
+            let is_live = !catching_up && intake.copying == 0;
+            *(if is_live { &mut self.tally.live_in } else { &mut self.tally.history_in }) += block.weight() as u64;
+            self.allowance -= if catching_up { block.weight() as f64 } else { 0.0 };
         }
         self.distribute(link.intake, block, before);
         catching_up

@@ -8,12 +8,12 @@ use std::time::Duration;
 
 use crate::actor::{AckedPrefix, Permit, within};
 use crate::change::{
-    Block, BlockBuilder, Column, Epoch, Op, Position, RowBuf, Span, SpanId, Table, TableId, TableName, Transaction,
-    Type, Value, Version, Watermark,
+    BlockBuilder, Column, Epoch, Op, Position, RowBuf, Span, SpanId, Table, TableId, TableName, Transaction, Type,
+    Value, Version, Watermark,
 };
 use crate::error::{Error, ErrorKind, Result};
 use crate::sink::{Batch, Lease, Sink, SinkContext, SinkFactory};
-use crate::source::{ChunkRequest, Event, ReadRequest, Source};
+use crate::source::{CopyRequest, Event, ReadRequest, Source};
 
 const PATIENCE: Duration = Duration::from_secs(30);
 
@@ -65,18 +65,25 @@ async fn exercise(source: &dyn Source, name: &TableName, mut insert: impl AsyncF
         rule(read(watermark, true).await?.0 == later, "a stream resumes right after any watermark")?;
     }
 
-    let (mut copied, mut after) = (Vec::new(), None);
-    loop {
-        let chunk = source.copy_chunk(ChunkRequest { table, after, max_rows: 2 }).await?;
-        let rows = chunk.blocks.iter().flat_map(Block::changes);
-        copied.extend(rows.map(|row| (row.op() == Op::Read).then(|| format!("{:?}", row.after()))));
+    rule(source.estimate(table).await? > 0, "only an empty table is estimated at 0")?;
+    let (mut copy, mut copied) = (source.copy(CopyRequest { tables: vec![table], after: None }).await?, Vec::new());
+    rule(copy.view.position >= all[4].0.position, "a copy shows all up to an earlier head")?;
+    while let Some(mut chunk) = copy.chunks.next().await? {
+        let (bookmark, block) = (chunk.bookmark.take(), chunk.into_block());
+        copied.extend(block.changes().map(|row| format!("{:?}", row.after())));
         rule(copied.len() <= all.len(), "chunks do not overlap")?;
-        let Some(next) = chunk.next else { break };
-        after = Some(next);
+        let Some(bookmark) = bookmark else { continue };
+        let places = source.locate(&Vec::from_iter(block.changes().filter_map(|row| row.key())), &[&bookmark]).await?;
+        rule(places == vec![0; block.changes().count()], "a chunk's keys lie up to its bookmark")?;
+        let (mut rest, mut count) = (source.copy(CopyRequest { tables: vec![table], after: Some(bookmark) }).await?, 0);
+        while let Some(chunk) = rest.chunks.next().await? {
+            count += chunk.into_block().changes().count();
+        }
+        rule(copied.len() + count == all.len(), "a copy resumes right after a bookmark")?;
     }
     rule(
-        all.iter().all(|(_, row)| copied.contains(&Some(row.clone()))),
-        "chunks give every row as a read, with the values that the stream gave",
+        all.iter().all(|(_, row)| copied.contains(row)),
+        "a copy gives every row, with the values that the stream gave",
     )?;
 
     source.release(&middle).await?;

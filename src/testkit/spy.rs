@@ -20,7 +20,7 @@ use crate::config::Ordering;
 use crate::error::{Error, ErrorKind, Result};
 use crate::protocol::{NodeId, ToCoordinator, ToStore};
 use crate::sink::{Batch, Lease, Sink, SinkContext, SinkFactory, Takeover};
-use crate::source::{Capture, ChangeStream, Chunk, ChunkRequest, Finding, ReadRequest, Source, TableInfo};
+use crate::source::{Capture, ChangeStream, CopyRequest, Finding, ReadRequest, Source, TableCopy, TableInfo};
 
 const STORM: u32 = 1_000_000;
 
@@ -135,8 +135,16 @@ impl Source for SpiedSource {
         self.1.read(request).await
     }
 
-    async fn copy_chunk(&self, request: ChunkRequest) -> Result<Chunk> {
-        self.1.copy_chunk(request).await
+    async fn estimate(&self, table: TableId) -> Result<u64> {
+        self.1.estimate(table).await
+    }
+
+    async fn copy(&self, request: CopyRequest) -> Result<TableCopy> {
+        self.1.copy(request).await
+    }
+
+    async fn locate(&self, keys: &[crate::Row<'_>], bookmarks: &[&str]) -> Result<Vec<usize>> {
+        self.1.locate(keys, bookmarks).await
     }
 
     async fn release(&self, upto: &Watermark) -> Result<()> {
@@ -240,7 +248,7 @@ impl Sink for SpiedSink {
         self.host.as_ref().is_some_and(|host| host.keeps_tables())
     }
 
-    async fn prepare_table(&self, table: &crate::Table) -> Result<bool> {
+    async fn prepare_table(&self, table: &crate::Expected) -> Result<bool> {
         let Some(host) = &self.host else { return Ok(true) };
         host.prepare_table(table).await
     }
@@ -296,6 +304,7 @@ impl Sink for SpiedSink {
         match op {
             Some(Op::Ddl) => host.apply_schema_change(copy).await,
             Some(Op::Reset) => host.reset_table(copy).await,
+            Some(Op::ReadDone) => host.finish_table(copy).await,
             _ => host.write(copy).await,
         }
     }

@@ -186,7 +186,7 @@ fn settings_out_of_range_are_errors() {
             ("move-deadline", "'0s'"),
             ("switch-deadline", "'2h'"),
         ] {
-            let feed = Changefeed::new("feed", "memory://").sink("blackhole://");
+            let feed = Changefeed::new("feed", "memory://").snapshot(tidemill::Snapshot::Never).sink("blackhole://");
             let error = runtime.create(feed.settings(format!("[scheduler]\n{key} = {value}"))).await.unwrap_err();
             assert!(error.kind() == ErrorKind::Config && error.cause().contains(key), "{error}");
         }

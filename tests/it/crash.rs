@@ -55,7 +55,8 @@ async fn assert_folds_to(database: &Database, partitions: Vec<Vec<Value>>) {
             match change["op"].as_str().unwrap() {
                 "insert" | "update" => drop(rows.insert(key, change["after"].to_string())),
                 "delete" => drop(rows.remove(&key)),
-                "truncate" => rows.clear(),
+                "truncate" | "reset" => rows.clear(),
+                "read_done" => {}
                 op => panic!("unexpected {op}"),
             }
             changes += 1;

@@ -3,6 +3,7 @@
 mod balancing;
 mod cli;
 mod conformance;
+mod copying;
 mod crash;
 mod debezium;
 mod examples;

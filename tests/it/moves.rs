@@ -281,7 +281,15 @@ fn a_split_table_stays_correct_through_key_changes_a_truncate_and_merges() {
         let (sink, table) = (replica.clone(), &tables.tables[0]);
         let builder = tables.builder().nodes(3).sink("replica", move |_: &SinkContext| Ok(sink.clone()));
         let runtime = simulation.start(builder).await.unwrap();
-        runtime.create(Changefeed::new("feed", "memory://").sink("replica://").ordering(Ordering::Key)).await.unwrap();
+        runtime
+            .create(
+                Changefeed::new("feed", "memory://")
+                    .snapshot(tidemill::Snapshot::Never)
+                    .sink("replica://")
+                    .ordering(Ordering::Key),
+            )
+            .await
+            .unwrap();
         let done = async |moves: Result<Vec<MoveId>>| {
             for id in moves.unwrap() {
                 assert_eq!(runtime.move_ended(id).await.unwrap().outcome, Some(MoveOutcome::Done));
@@ -344,7 +352,8 @@ fn a_split_table_stays_correct_through_key_changes_a_truncate_and_merges() {
 async fn a_host_follows_its_span_over_real_threads() {
     let mut tables = Tables::new(tidemill::MemorySource::new(), 2);
     let runtime = tables.builder().ephemeral().nodes(1).start().await.unwrap();
-    let mut batches = runtime.subscribe(Changefeed::new("feed", "memory://")).await.unwrap();
+    let mut batches =
+        runtime.subscribe(Changefeed::new("feed", "memory://").snapshot(tidemill::Snapshot::Never)).await.unwrap();
     let consumer = tokio::spawn(async move {
         let mut rows = Vec::new();
         while let Some(batch) = batches.next().await.unwrap() {

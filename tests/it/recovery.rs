@@ -171,7 +171,8 @@ fn a_slow_subscriber_is_lag_and_no_fault() {
     Simulation::run(6, async |simulation| {
         let mut tables = Tables::new(simulation.memory_source(), 1);
         let runtime = simulation.start(tables.builder()).await.unwrap();
-        let mut batches = runtime.subscribe(Changefeed::new("feed", "memory://")).await.unwrap();
+        let mut batches =
+            runtime.subscribe(Changefeed::new("feed", "memory://").snapshot(tidemill::Snapshot::Never)).await.unwrap();
         tables.write([0], 10);
         let batch = batches.next().await.unwrap().unwrap();
         sleep(Duration::from_secs(200)).await;

@@ -16,7 +16,7 @@ use crate::support::memory::{Delivered, Mood, Recorder, Tables};
 use crate::support::{PATIENCE, eventually};
 
 fn feed() -> Changefeed {
-    Changefeed::new("feed", "memory://")
+    Changefeed::new("feed", "memory://").snapshot(Snapshot::Never)
 }
 
 async fn next(batches: &mut Batches) -> Batch {
@@ -282,32 +282,6 @@ async fn a_schema_change_and_a_reset_wait_for_all_before_them() {
     transaction.change(Op::Reset, table, None, None).insert(table, row(1)).commit().unwrap();
     runtime.caught_up("feed").await.unwrap();
     assert_eq!(*calls.lock(), ["write", "ack", "schema", "ack", "reset", "ack", "write", "ack"]);
-}
-
-#[tokio::test]
-async fn whatever_needs_a_copy_is_refused_or_halts_by_name() {
-    let mut tables = Tables::new(MemorySource::new(), 2);
-    let runtime = tables.builder().ephemeral().start().await.unwrap();
-    tables.write([1], 1);
-    assert_refused(runtime.subscribe(feed()).await, ErrorKind::NeedsCopy, "app.t1 already has rows");
-    assert_refused(runtime.subscribe(feed().snapshot(Snapshot::Only)).await, ErrorKind::Config, "copies existing rows");
-    assert!(runtime.changefeeds().is_empty());
-
-    let from_now = || feed().snapshot(Snapshot::Never);
-    let mut batches = runtime.subscribe(from_now()).await.unwrap();
-    let before = runtime.caught_up("feed").await.unwrap();
-    let late = tables.source.create_table("app", "t2", tables.tables[0].columns.clone()).unwrap();
-    tables.source.transaction().insert(&late, [Value::Int(0), Value::Null]).commit().unwrap();
-    assert_refused(batches.next().await, ErrorKind::NeedsCopy, "app.t2 matches the table filter");
-    assert_eq!(runtime.status("feed").unwrap().checkpoint, before, "the checkpoint passed a row that was never sent");
-    assert_refused(runtime.subscribe(from_now().tables(["app.*"])).await, ErrorKind::NeedsCopy, "app.t2");
-
-    // The way on that the error gives.
-    tables.write([0], 1);
-    assert_eq!(take(&mut runtime.subscribe(from_now().tables(["!app.t2"])).await.unwrap(), 1).await, [0]);
-    let mut batches = runtime.subscribe(from_now()).await.unwrap();
-    tables.source.transaction().insert(&late, [Value::Int(7), Value::Null]).commit().unwrap();
-    assert_eq!(take(&mut batches, 1).await, [7]);
 }
 
 #[tokio::test]

@@ -35,7 +35,10 @@ fn row(id: i64, secret: &str, age: Option<i64>) -> [Value<'_>; 3] {
 async fn a_subscriber_gets_only_what_the_rules_leave_under_its_new_name() {
     let (source, [users, pets]) = shop();
     let runtime = Runtime::builder().ephemeral().source("memory", source.clone()).start().await.unwrap();
-    let mut batches = runtime.subscribe(Changefeed::new("feed", "memory://").settings(SETTINGS)).await.unwrap();
+    let mut batches = runtime
+        .subscribe(Changefeed::new("feed", "memory://").snapshot(tidemill::Snapshot::Never).settings(SETTINGS))
+        .await
+        .unwrap();
     let mut work = source.transaction();
     for (id, secret, age) in [(1, "a", Some(17)), (2, "test", Some(30)), (3, "b", None), (4, "c", Some(18))] {
         work = work.insert(&users, row(id, secret, age));
@@ -66,7 +69,8 @@ async fn a_subscriber_gets_only_what_the_rules_leave_under_its_new_name() {
 async fn a_filtered_batch_in_the_middle_of_a_transaction_does_not_end_it() {
     let (source, [users, _]) = shop();
     let runtime = Runtime::builder().ephemeral().source("memory", source.clone()).start().await.unwrap();
-    let feed = Changefeed::new("feed", "memory://").settings(SETTINGS).memory_quota(1);
+    let feed =
+        Changefeed::new("feed", "memory://").snapshot(tidemill::Snapshot::Never).settings(SETTINGS).memory_quota(1);
     let (mut batches, filler) = (runtime.subscribe(feed).await.unwrap(), "x".repeat(600 << 10));
     let ages = [20, 1, 1, 1, 20].into_iter().zip(0..);
     ages.fold(source.transaction(), |work, (age, id)| work.insert(&users, row(id, &filler, Some(age))))
@@ -99,7 +103,12 @@ async fn rules_that_cannot_work_are_refused_at_once() {
         ("sink.dispatchers = [{ matcher = ['*.*'], target-table = '{tabel}' }]".into(), "unknown placeholder"),
     ] {
         let error = runtime
-            .create(Changefeed::new("feed", "memory://").sink("blackhole://").settings(settings))
+            .create(
+                Changefeed::new("feed", "memory://")
+                    .snapshot(tidemill::Snapshot::Never)
+                    .sink("blackhole://")
+                    .settings(settings),
+            )
             .await
             .unwrap_err();
         assert_error(&error, ErrorKind::Config, &[words]);

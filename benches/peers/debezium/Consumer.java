@@ -103,7 +103,7 @@ public final class Consumer implements DebeziumEngine.ChangeConsumer<ChangeEvent
             settings.put("database.dbname", uri.getPath().substring(1));
             settings.put("plugin.name", "pgoutput");
         }
-        settings.put("snapshot.mode", "no_data");
+        settings.putIfAbsent("snapshot.mode", "no_data");
         // Four headers on every record, which Tidemill does not send to a broker.
         settings.put("extended.headers.enabled", Boolean.toString(!toKafka));
         settings.put("offset.storage", "org.apache.kafka.connect.storage.FileOffsetBackingStore");

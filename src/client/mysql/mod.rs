@@ -119,6 +119,10 @@ pub fn quote_name(name: &str) -> String {
     format!("`{}`", name.replace('`', "``"))
 }
 
+pub fn quote_table(name: &crate::change::TableName) -> String {
+    format!("{}.{}", quote_name(&name.schema), quote_name(&name.table))
+}
+
 /// Appends text as a literal, for a session in which a backslash escapes.
 pub fn push_literal(out: &mut String, text: &str) {
     out.push('\'');

@@ -68,6 +68,19 @@ impl Fault {
         self.error.kind()
     }
 
+    /// Names the table and the statement, if the fault is that its rows may not be read.
+    pub fn about_reading(self, table: &str, role: &str) -> Self {
+        if !self.is(state::NO_PRIVILEGE) {
+            return self;
+        }
+        let schema = table.split_once("\".\"").map_or(table.to_owned(), |(schema, _)| format!("{schema}\""));
+        let remedy = format!(
+            "GRANT USAGE ON SCHEMA {schema} TO {role}; GRANT SELECT ON {table} TO {role}; and if the table has row \
+             security, ALTER ROLE {role} BYPASSRLS"
+        );
+        Self { error: Error::new(ErrorKind::Denied, self.error.cause(), remedy), ..self }
+    }
+
     /// Not a `From`, since a second conversion to `Error` would stop `?` from inferring it in every host.
     pub fn into_error(self) -> Error {
         self.error

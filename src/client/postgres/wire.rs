@@ -212,8 +212,7 @@ impl Connection {
 
     /// Runs statements that take no parameters, or a replication command. Gives the last row.
     pub async fn execute(&mut self, step: Step, sql: &str) -> Outcome<Vec<String>> {
-        self.idle = false;
-        self.outbox.send(|out| frontend::query(sql, out)).await?;
+        self.ask(sql).await?;
         let mut last = Vec::new();
         self.results(step, |values| {
             last = values.map(|value| String::from_utf8_lossy(value.unwrap_or_default()).into_owned()).collect();
@@ -253,17 +252,27 @@ impl Connection {
         Ok(self.query(sql, parameters).await?.pop().ok_or_else(|| garbled("no row where one was due"))?)
     }
 
-    /// Reads until the server is ready for more, or has begun to stream.
+    /// Sends a query whose rows [`take_rows`](Self::take_rows) is to read.
+    pub async fn ask(&mut self, sql: &str) -> Result<()> {
+        self.idle = false;
+        self.outbox.send(|out| frontend::query(sql, out)).await
+    }
+
     async fn results(&mut self, step: Step, mut row: impl FnMut(Values<'_>) -> Result<()>) -> Outcome<()> {
+        self.take_rows(step, |values| row(values).map(|()| true)).await.map(drop)
+    }
+
+    /// Reads until the server is ready for more, or has begun to stream. True if `row` has asked for a pause before.
+    pub async fn take_rows(&mut self, step: Step, mut row: impl FnMut(Values<'_>) -> Result<bool>) -> Outcome<bool> {
         let mut fault = None;
         loop {
             match self.inbox.next().await {
-                Ok((b'D', body)) => row(Values::of(body))?,
+                Ok((b'D', body)) if !row(Values::of(body))? => return Ok(true),
                 Ok((b'E', body)) => fault = Some(Fault::from_server(body, step, &self.settings)),
-                Ok((b'W', _)) => return Ok(()),
+                Ok((b'W', _)) => return Ok(false),
                 Ok((b'Z', status)) => {
                     self.idle = status == b"I";
-                    return fault.map_or(Ok(()), Err);
+                    return fault.map_or(Ok(false), Err);
                 }
                 Ok(_) => {}
                 Err(error) => return Err(fault.unwrap_or_else(|| error.into())),

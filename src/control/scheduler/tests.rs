@@ -32,6 +32,9 @@ fn plan(name: &str, may_split: bool, scheduling: Scheduling) -> Arc<Plan> {
     Arc::new(Plan {
         run,
         source: SourceId(1),
+        source_uri: "memory://".parse().unwrap(),
+        copies: Default::default(),
+        catch_up_rate: None,
         sink,
         memory_quota: 0,
         target: None,

@@ -99,8 +99,9 @@ impl Admin {
         }
     }
 
-    /// Its `max.message.bytes`. Reading that takes a permission of its own, and without it there is none.
-    pub fn max_bytes(&self, name: &str, found: &Found) -> Result<Option<usize>> {
+    /// Its `max.message.bytes`, and whether it is compacted. Reading those takes a permission of its own, and without it
+    /// there is no limit and no compaction.
+    pub fn settings(&self, name: &str, found: &Found) -> Result<(Option<usize>, bool)> {
         let resource = ResourceSpecifier::Topic(name);
         let configs = self.cluster.insist(self.client.inner(), |timeout| {
             let options = options(timeout).broker_id(found.leader);
@@ -109,9 +110,12 @@ impl Admin {
         });
         match configs {
             Ok(mut configs) => {
-                Ok(configs.pop().and_then(|config| config.ok()?.get("max.message.bytes")?.value.as_ref()?.parse().ok()))
+                let config = configs.pop().and_then(Result::ok);
+                let get = |name| config.as_ref()?.get(name)?.value.as_deref();
+                let is_compacted = get("cleanup.policy").is_some_and(|policy| policy.contains("compact"));
+                Ok((get("max.message.bytes").and_then(|bytes| bytes.parse().ok()), is_compacted))
             }
-            Err(code) if faults::is_final(code) => Ok(None),
+            Err(code) if faults::is_final(code) => Ok((None, false)),
             Err(code) => Err(self.cluster.failed(&format!("describe topic {name}"), code)),
         }
     }

@@ -21,6 +21,8 @@ pub(super) struct Topic {
     pub key_partitions: i32,
     /// The most that a message may take with its framing. None leaves it to the broker to refuse one.
     pub max_bytes: Option<usize>,
+    /// It takes no message without a key.
+    pub is_compacted: bool,
 }
 
 pub(super) struct Topics {
@@ -70,9 +72,13 @@ impl Topics {
             return Ok(*topic);
         }
         let found = self.clients()?.admin.find_or_create(producer, name)?;
-        let max_bytes = self.max_bytes(name, &found)?;
-        let topic =
-            Topic { partitions: found.partitions, key_partitions: self.pin(name, found.partitions)?, max_bytes };
+        let (max_bytes, is_compacted) = self.settings(name, &found)?;
+        let topic = Topic {
+            partitions: found.partitions,
+            key_partitions: self.pin(name, found.partitions)?,
+            max_bytes,
+            is_compacted,
+        };
         self.known.insert(name.to_owned(), topic);
         Ok(topic)
     }
@@ -80,7 +86,7 @@ impl Topics {
     /// Reads the limit of a known topic again. Gives whether it has changed.
     pub fn renew_limit(&mut self, producer: &Producer, name: &str) -> Result<bool> {
         let Some(found) = self.clients()?.admin.find(producer, name, false)? else { return Ok(false) };
-        let max_bytes = self.max_bytes(name, &found)?;
+        let (max_bytes, _) = self.settings(name, &found)?;
         Ok(self
             .known
             .get_mut(name)
@@ -94,14 +100,14 @@ impl Topics {
         }
     }
 
-    fn max_bytes(&mut self, name: &str, found: &Found) -> Result<Option<usize>> {
-        let told = self.clients()?.admin.max_bytes(name, found)?;
+    fn settings(&mut self, name: &str, found: &Found) -> Result<(Option<usize>, bool)> {
+        let (told, is_compacted) = self.clients()?.admin.settings(name, found)?;
         let settings = &self.cluster.settings;
         // A row that the broker refuses is past replacing with a smaller message.
         let assumed = (settings.context.options.oversized != Oversized::Fail).then_some(USUAL_MAX_BYTES);
         let limit = told.into_iter().chain(settings.max_message_bytes).min().or(assumed);
         self.request_bytes = self.request_bytes.min(limit.unwrap_or(usize::MAX));
-        Ok(limit)
+        Ok((limit, is_compacted))
     }
 
     /// How many partitions rows are spread over: as many as the user says, else as many as they were before.

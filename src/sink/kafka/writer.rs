@@ -117,7 +117,12 @@ impl Writer {
         if !self.encoder.value(event, &mut self.value) {
             return Ok(());
         }
-        let has_key = self.encoder.key(event, route.qualified, &mut self.key);
+        let mut has_key = self.encoder.key(event, route.qualified, &mut self.key);
+        let is_about_table = event.before().is_none() && event.after().is_none();
+        if is_about_table && route.topic.is_compacted {
+            let key = serde_json::json!({"op": event.op().as_str(), "table": event.table().to_string()});
+            (self.key, has_key) = (key.to_string().into_bytes(), true);
+        }
         let headers = self.key_change_headers(change, event, &route);
         self.fit(event, has_key, &route)?;
 
@@ -126,7 +131,7 @@ impl Writer {
             let record = Record::with_opaque_to(&route.name, tag).partition(partition);
             self.producer.send(Record { key, payload, headers, ..record })
         };
-        if event.before().is_none() && event.after().is_none() {
+        if is_about_table {
             // Canal's consumers run a statement each time they see it.
             let partitions = if protocol == Protocol::CanalJson { 1 } else { route.topic.partitions };
             return (0..partitions).try_for_each(|partition| send(partition, value, None));

@@ -9,6 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::Sql;
 use super::bulk::ROWS_TO_LOAD;
 use super::cascade::{self, Cascader};
+use super::cutover::follow_inserts;
 use super::fold::{Fold, is_complete, single};
 use super::progress::Claim;
 use super::session::{Failure, Reason, Script, Session};
@@ -74,7 +75,9 @@ impl<'a> Work<'a> {
                 break;
             }
         }
-        session.run(&start()).await.map_err(|failure| failure.error)?;
+        let mut script = start();
+        follow_inserts(&runs, &mut script);
+        session.run(&script).await.map_err(|failure| failure.error)?;
         for (target, run) in &runs {
             for &change in *run {
                 self.careful(target, change, session).await.map_err(|error| rejected(change, error))?;
@@ -113,6 +116,7 @@ impl<'a> Work<'a> {
             }
         }
         folds.values_mut().try_for_each(|fold| fold.flush(&mut script))?;
+        follow_inserts(runs, &mut script);
         if self.is_begun {
             script.add("RELEASE SAVEPOINT folded");
         }

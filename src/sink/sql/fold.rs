@@ -149,7 +149,7 @@ pub(super) fn single(target: &Target, change: Change<'_>, script: &mut Script) -
         (Op::Insert | Op::Read, _, Some(row)) => statements.insert(row),
         (Op::Update, old, Some(row)) => statements.update(old.unwrap_or(row.key_columns()), row),
         (Op::Delete, Some(old), _) => statements.delete(&[old]),
-        (Op::Truncate | Op::Reset, ..) => {
+        (Op::Truncate, ..) => {
             statements.clear();
             Ok(())
         }

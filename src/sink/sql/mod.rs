@@ -7,14 +7,18 @@ mod binary;
 mod bulk;
 mod cascade;
 mod collation;
+mod cutover;
 mod fold;
 mod lanes;
 #[cfg(feature = "mysql")]
 mod mysql;
 #[cfg(feature = "postgres")]
 mod postgres;
+mod preflight;
 mod progress;
 mod quirk;
+mod refill;
+mod repair;
 mod session;
 mod statements;
 mod target;
@@ -28,12 +32,15 @@ use apply::Work;
 use async_trait::async_trait;
 use parking_lot::Mutex;
 use progress::{Claim, Progress};
+pub(crate) use repair::Mend;
 use session::{Database, Script, Session};
 use target::Target;
+pub(crate) use text::plain_literal;
 use tokio::sync::Semaphore;
 
-use super::{Batch, Lease, Sink, SinkContext};
-use crate::change::{Change, Held, Position, SpanId, Table, TableName};
+use super::{Batch, Expected, Lease, Sink, SinkContext};
+use crate::advice::Advice;
+use crate::change::{Change, Held, Op, Position, SpanId, Table, TableId, TableName};
 use crate::codec::LayoutCache;
 use crate::error::{Error, ErrorKind, Result};
 
@@ -43,7 +50,7 @@ const WRITERS: usize = 4;
 const OPEN_TRANSACTIONS: usize = 8;
 /// A server ends a session that has been idle for twice as long.
 const IDLE_LIMIT: Duration = Duration::from_secs(30);
-const WRITE_TIMEOUT: &str = "write-timeout";
+pub(crate) const WRITE_TIMEOUT: &str = "write-timeout";
 const DEFAULT_WRITE_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// The [`SinkFactory`](crate::SinkFactory) for `postgres://` and `postgresql://`. It checks the URI and does no I/O.
@@ -62,17 +69,27 @@ fn write_timeout(context: &SinkContext) -> Result<Duration> {
     Ok(context.uri.duration(WRITE_TIMEOUT)?.unwrap_or(DEFAULT_WRITE_TIMEOUT))
 }
 
+fn missing(table: &Table) -> Error {
+    let cause = format!("there is no table {}, though rows of {} have been written", table.name, table.source_name());
+    Error::new(ErrorKind::NeedsCopy, cause, "rename the table that has them, restore it, or resync it")
+}
+
 /// A database as a [`Sink`].
 pub struct Sql {
     context: SinkContext,
     database: Box<dyn Database>,
     progress: Progress,
+    /// Whether `prepare_table` has seen to the progress tables.
+    is_installed: std::sync::atomic::AtomicBool,
     idle: Mutex<Vec<(Box<dyn Session>, Instant)>>,
     writers: Semaphore,
     open_transactions: Arc<Semaphore>,
     /// A write takes its span's out, and puts it back only if it succeeds.
     spans: Mutex<HashMap<SpanId, Opened>>,
-    targets: Mutex<LayoutCache<Option<Arc<Target>>>>,
+    /// Each with the count in `renewals` that it was found under.
+    targets: Mutex<LayoutCache<Option<(u64, Arc<Target>)>>>,
+    /// How often each table may have got a shadow or new indexes, or lost them.
+    renewals: Mutex<HashMap<TableId, u64>>,
     /// The layout under which each table that follows a cascade is written, by its name at the source.
     followers: Mutex<HashMap<TableName, Option<Arc<Target>>>>,
 }
@@ -101,11 +118,13 @@ impl Sql {
             context: context.clone(),
             database: Box::new(database),
             progress: Progress::new(context),
+            is_installed: false.into(),
             idle: Mutex::default(),
             writers: Semaphore::new(WRITERS),
             open_transactions: Arc::new(Semaphore::new(OPEN_TRANSACTIONS)),
             spans: Mutex::default(),
             targets: Mutex::default(),
+            renewals: Mutex::default(),
             followers: Mutex::default(),
         })
     }
@@ -138,17 +157,12 @@ impl Sql {
     }
 
     /// Finds or makes the target's table. It uses a session of its own, since MySQL commits at any schema change.
-    async fn resolve(&self, table: &Table) -> Result<Target> {
+    async fn resolve(&self, table: &Table, is_copied: bool) -> Result<Target> {
         let mut session = self.session().await?;
         let mut found = session.describe(&table.name).await?;
         if found.is_none() {
-            if self.progress.has_written(&mut *session, table.id).await? {
-                let cause = format!(
-                    "there is no table {}, though rows of {} have been written",
-                    table.name,
-                    table.source_name()
-                );
-                return Err(Error::new(ErrorKind::NeedsCopy, cause, "rename the table that has them, or restore it"));
+            if !is_copied && self.progress.has_written(&mut *session, table.id).await? {
+                return Err(missing(table));
             }
             session.create(table, &self.context.source_scheme).await?;
             found = session.describe(&table.name).await?;
@@ -162,11 +176,22 @@ impl Sql {
     }
 
     async fn target_of(&self, change: Change<'_>) -> Result<Arc<Target>> {
-        if let Some(known) = self.targets.lock().get(change.layout(), |_| None) {
+        let (table, renewal) = (change.table(), self.renewals.lock().get(&change.table().id).copied().unwrap_or(0));
+        if let Some((_, known)) =
+            self.targets.lock().get(change.layout(), |_| None).as_ref().filter(|it| it.0 == renewal)
+        {
             return Ok(known.clone());
         }
-        let target = Arc::new(self.resolve(change.table()).await?);
-        Ok(self.targets.lock().get(change.layout(), |_| None).insert(target).clone())
+        let (mut target, mut session) = (self.resolve(table, false).await?, self.session().await?);
+        if let Some(Some(shadow)) = self.progress.shadow(&mut *session, table.id).await? {
+            target = target.into_shadow(&shadow);
+        }
+        self.keep(session);
+        Ok(self.targets.lock().get(change.layout(), |_| None).insert((renewal, Arc::new(target))).1.clone())
+    }
+
+    fn renew(&self, table: TableId) {
+        *self.renewals.lock().entry(table).or_default() += 1;
     }
 
     /// The target's table for a source's table that a cascade leads to. None if the changefeed does not have it.
@@ -194,7 +219,11 @@ impl Sql {
         let work = |changes, is_begun| Work { sink: self, claim: &claim, span: &batch.lease().span, changes, is_begun };
 
         let ended = unfinished.take_if(|open| open.position <= complete);
-        let whole = if ended.is_some() { whole } else { work(whole, false).spread().await? };
+        let whole = match whole.first().map(Change::op) {
+            _ if ended.is_some() => whole,
+            Some(Op::Read) => work(whole, false).spread_copy(batch).await?,
+            _ => work(whole, false).spread_inserts().await?,
+        };
         if ended.is_some() || !whole.is_empty() {
             let (mut session, is_begun) = match ended {
                 Some(open) => (open.session, true),
@@ -237,8 +266,17 @@ impl Sink for Sql {
         true
     }
 
-    async fn prepare_table(&self, table: &Table) -> Result<bool> {
-        self.blame(self.resolve(table).await.map(|target| target.is_divisible))
+    async fn check(&self, tables: &[Expected]) -> Result<Vec<Advice>> {
+        let mut session = self.blame(self.session().await)?;
+        let advice = self.preflight(&mut *session, tables).await;
+        self.finish(session, advice)
+    }
+
+    async fn prepare_table(&self, expected: &Expected) -> Result<bool> {
+        if !self.is_installed.swap(true, std::sync::atomic::Ordering::Relaxed) {
+            self.connect().await?;
+        }
+        self.blame(self.resolve(&expected.table, expected.is_copied).await.map(|target| target.is_divisible))
     }
 
     async fn instance(&self) -> Result<Option<String>> {
@@ -249,6 +287,7 @@ impl Sink for Sql {
 
     async fn open(&self, lease: &Lease) -> Result<Vec<Held>> {
         self.spans.lock().retain(|_, opened| !opened.claim.overlaps(&lease.span));
+        lease.span.tables.iter().for_each(|(table, _)| self.renew(*table));
         let _turn = self.writers.acquire().await;
         let mut session = self.blame(self.session().await)?;
         let taken = self.progress.take(&mut *session, lease).await;
@@ -260,7 +299,12 @@ impl Sink for Sql {
     async fn write(&self, batch: Batch) -> Result<()> {
         let span = batch.lease().span.id;
         let opened = self.spans.lock().remove(&span).ok_or_else(progress::fenced)?;
-        let opened = self.blame(self.deliver(&batch, opened).await)?;
+        let first = batch.source_changes().next();
+        let opened = self.blame(match first.map(|change| (change.op(), change)) {
+            Some((Op::Reset, change)) => self.begin_copy(change, &opened.claim).await.map(|()| opened),
+            Some((Op::ReadDone, change)) => self.end_copy(change, &opened.claim).await.map(|()| opened),
+            _ => self.deliver(&batch, opened).await,
+        })?;
         self.spans.lock().insert(span, opened);
         // No checkpoint falls inside a transaction, and after any fault it comes again from its start. So the part
         // that is not yet committed may be acknowledged too, and its memory freed.

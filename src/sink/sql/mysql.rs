@@ -9,9 +9,9 @@ use futures_util::{StreamExt, stream};
 
 use super::collation::nearest;
 use super::quirk::Quirk;
-use super::session::{Database, Engine, Failure, Payload, Reason, Script, Session};
+use super::session::{Database, Engine, Failure, LONG_LIMIT, MAKER, Payload, Reason, Script, Session};
 use super::target::{Described, Kind, Slot};
-use super::{WRITE_TIMEOUT, cascade};
+use super::{WRITE_TIMEOUT, cascade, cutover};
 use crate::change::{Column, Table, TableName, Type};
 use crate::client::mysql::fault::{Fault, code};
 use crate::client::mysql::{Connection, Record, Settings, literal, quote_name};
@@ -53,6 +53,7 @@ struct Link {
     /// The server hangs up on a longer request.
     max_bytes: usize,
     may_load: Option<bool>,
+    timeout: Duration,
 }
 
 #[async_trait]
@@ -71,7 +72,12 @@ impl Database for MySql {
                 facts.text(1)
             );
         }
-        Ok(Box::new(Link { connection, max_bytes: facts.number(0).unwrap_or(usize::MAX), may_load: None }))
+        Ok(Box::new(Link {
+            connection,
+            max_bytes: facts.number(0).unwrap_or(usize::MAX),
+            may_load: None,
+            timeout: self.timeout,
+        }))
     }
 
     fn name(&self) -> String {
@@ -95,15 +101,14 @@ impl Link {
         self.connection.conn.set_infile_handler(async move { Ok(stream::iter(packets).boxed()) });
     }
 
-    /// MySQL lists triggers only for a user with that privilege. Only `SHOW GRANTS` counts roles.
-    async fn sees_triggers(&mut self, name: &TableName) -> Result<bool> {
-        if self.connection.is_mariadb {
-            return Ok(true);
-        }
+    /// Only `SHOW GRANTS` counts roles.
+    async fn has_right(&mut self, name: &TableName, wanted: &str) -> Result<bool> {
         let (exactly, mut sees) = (Engine::MySql.quote_table(name), false);
         for line in self.records("SHOW GRANTS").await? {
             let Some((rights, scope)) = line.text(0).split_once(" ON ") else { continue };
-            if !rights.contains("ALL PRIVILEGES") && !rights.split([' ', ',']).any(|right| right == "TRIGGER") {
+            if !rights.contains("ALL PRIVILEGES")
+                && !rights.split_once(' ').is_some_and(|(_, all)| all.split(", ").any(|it| it == wanted))
+            {
                 continue;
             }
             let pattern = scope.strip_prefix('`').and_then(|rest| rest.split_once("`.* ")).map(|(pattern, _)| pattern);
@@ -160,6 +165,7 @@ fn slot(row: &Record) -> Slot {
         has_default: row.text(4) == "1",
         is_generated: !row.text(10).is_empty(),
         is_write_once: false,
+        sequence: None,
     }
 }
 
@@ -215,11 +221,33 @@ impl Session for Link {
         Ok(self.records(sql).await?.into_iter().map(text).collect())
     }
 
+    async fn relax(&mut self, is_relaxed: bool) -> Result<()> {
+        self.connection.patience = if is_relaxed { LONG_LIMIT } else { self.timeout };
+        Ok(())
+    }
+
+    async fn grant_for(&mut self, name: &TableName, rights: &[&str]) -> Result<Option<String>> {
+        for right in rights {
+            if !self.has_right(name, right).await? {
+                let account = self.records("SELECT CURRENT_USER()").await?.pop().unwrap_or_default();
+                let (user, host) = account.text(0).rsplit_once('@').unwrap_or_default();
+                let all = "SELECT, INSERT, UPDATE, DELETE, CREATE, DROP, ALTER, INDEX, TRIGGER";
+                return Ok(Some(format!(
+                    "GRANT {all} ON {}.* TO {}@{}",
+                    quote_name(&name.schema),
+                    literal(user),
+                    literal(host)
+                )));
+            }
+        }
+        Ok(None)
+    }
+
     async fn describe(&mut self, name: &TableName) -> Result<Option<Described>> {
         let (schema, table) = (literal(&name.schema), literal(&name.table));
         let its = format!("TABLE_SCHEMA = {schema} AND TABLE_NAME = {table}");
         let engine = format!(
-            "SELECT t.ENGINE, TRANSACTIONS FROM information_schema.TABLES t
+            "SELECT t.ENGINE, TRANSACTIONS, TABLE_COMMENT FROM information_schema.TABLES t
              LEFT JOIN information_schema.ENGINES e ON e.ENGINE = t.ENGINE WHERE {its}"
         );
         let Some(engine) = self.records(&engine).await?.pop() else { return Ok(None) };
@@ -258,7 +286,8 @@ impl Session for Link {
                 ),
                 "drop it, or put its body inside IF @tidemill IS NULL THEN … END IF".to_owned(),
             )),
-            None if !self.sees_triggers(name).await? => Some(hidden()),
+            // MySQL lists triggers only for a user with that privilege.
+            None if !self.connection.is_mariadb && !self.has_right(name, "TRIGGER").await? => Some(hidden()),
             None => None,
         };
         let obstacle = obstacle.map(|(cause, remedy)| Error::new(ErrorKind::Prerequisite, cause, remedy));
@@ -266,6 +295,7 @@ impl Session for Link {
             slots,
             unique: unique.into_values().collect(),
             load_charset,
+            is_ours: engine.text(2) == MAKER,
             obstacle,
             ..Described::default()
         }))
@@ -287,7 +317,9 @@ impl Session for Link {
             let collation = collation.map(|it| format!(" COLLATE {}", quote_name(it))).unwrap_or_default();
             let (ty, null) =
                 (ty.unwrap_or_else(|| mapped_type(column, room)), if column.key { "NOT NULL" } else { "NULL" });
-            parts.push(format!("{} {ty}{collation} {null}", quote_name(&column.name)));
+            let counter =
+                if cutover::counts(table, &column.name) && ty.contains("int") { " AUTO_INCREMENT" } else { "" };
+            parts.push(format!("{} {ty}{collation} {null}{counter}", quote_name(&column.name)));
         }
         let key = Vec::from_iter(key.iter().map(|column| quote_name(&column.name)));
         parts.extend((!key.is_empty()).then(|| format!("PRIMARY KEY ({})", key.join(", "))));
@@ -299,7 +331,7 @@ impl Session for Link {
         let mut script =
             Script::of(is_missing.then(|| format!("CREATE DATABASE IF NOT EXISTS {}", quote_name(&table.name.schema))));
         script.add(format_args!(
-            "CREATE TABLE IF NOT EXISTS {} ({}) ENGINE = InnoDB COLLATE = {}",
+            "CREATE TABLE IF NOT EXISTS {} ({}) ENGINE = InnoDB COLLATE = {} COMMENT = '{MAKER}'",
             Engine::MySql.quote_table(&table.name),
             parts.join(", "),
             bytewise.unwrap_or("utf8mb4_bin")

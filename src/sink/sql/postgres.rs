@@ -13,9 +13,9 @@ use serde::Deserialize;
 
 use super::binary::Wire;
 use super::quirk::Quirk;
-use super::session::{Database, Engine, Failure, Payload, Reason, Script, Session};
+use super::session::{Database, Engine, Failure, LONG_LIMIT, MAKER, Payload, Reason, Script, Session};
 use super::target::{Described, Kind, Slot};
-use super::{WRITE_TIMEOUT, cascade};
+use super::{WRITE_TIMEOUT, cascade, cutover};
 use crate::change::{Column, Table, TableName, Type};
 use crate::client::postgres::connect::{Purpose, connect};
 use crate::client::postgres::fault::{Fault, Step, state};
@@ -45,25 +45,22 @@ struct Link {
     connection: Connection,
     /// Ordinary triggers and foreign keys are off.
     is_replica: bool,
+    timeout: Duration,
 }
 
 #[async_trait]
 impl Database for Postgres {
     async fn connect(&self) -> Result<Box<dyn Session>> {
         let mut connection = connect(&self.settings, Purpose::Apply).await.map_err(Fault::into_error)?;
-        connection.inbox.patience = self.timeout + Duration::from_secs(2);
         // A commit that a crash could take back must not move the checkpoint.
-        let setup = format!(
-            "SET statement_timeout = {};
-             SELECT set_config('synchronous_commit', 'local', false) WHERE current_setting('synchronous_commit') = 'off'",
-            self.timeout.as_millis()
-        );
-        connection.execute(Step::Apply, &setup).await.map_err(Fault::into_error)?;
+        let setup = "SELECT set_config('synchronous_commit', 'local', false) WHERE current_setting('synchronous_commit') = 'off'";
+        connection.execute(Step::Apply, setup).await.map_err(Fault::into_error)?;
         let is_replica = match connection.execute(Step::Apply, "SET session_replication_role = replica").await {
             Err(fault) if !fault.is(state::NO_PRIVILEGE) => return Err(fault.into_error()),
             outcome => outcome.is_ok(),
         };
-        Ok(Box::new(Link { connection, is_replica }))
+        let mut link = Link { connection, is_replica, timeout: self.timeout };
+        link.relax(false).await.map(|()| Box::new(link) as _)
     }
 
     fn name(&self) -> String {
@@ -131,6 +128,7 @@ struct Relation {
     kind: char,
     is_logged: bool,
     has_heirs: bool,
+    comment: Option<String>,
     columns: Vec<Attribute>,
     unique: Vec<Vec<String>>,
     /// The first that fires in an ordinary session, foreign keys included, and whether any fires for a replica.
@@ -148,6 +146,7 @@ struct Attribute {
     is_write_once: bool,
     is_deterministic: bool,
     is_array: bool,
+    sequence: Option<u32>,
     /// These are of the type under any domains, or of its elements.
     base: String,
     base_id: u32,
@@ -158,11 +157,19 @@ struct Attribute {
 
 const DESCRIPTION: &str = "
     SELECT relkind AS kind, relpersistence = 'p' AS is_logged, relkind = 'r' AND relhassubclass AS has_heirs,
+           obj_description(c.oid, 'pg_class') AS comment,
            ARRAY(SELECT json_build_object(
                      'name', attname, 'declared', format_type(atttypid, atttypmod), 'is_nullable', NOT attnotnull,
                      'has_default', atthasdef OR attidentity <> '', 'is_generated', attgenerated <> '',
                      'is_write_once', attidentity = 'a', 'is_array', base.is_array, 'base', base.typname, 'base_id', base.id::int8,
                      'is_deterministic', coalesce((SELECT collisdeterministic FROM pg_collation WHERE oid = attcollation), true),
+                     'sequence', (SELECT seqrelid::int8 FROM pg_sequence
+                         WHERE seqincrement > 0 AND base.typcategory = 'N' AND NOT base.is_array AND seqrelid = ANY (ARRAY(
+                             SELECT objid FROM pg_depend WHERE classid = 'pg_class'::regclass AND refclassid = classid
+                                AND refobjid = attrelid AND refobjsubid = attnum AND deptype = 'i'
+                             UNION ALL SELECT refobjid FROM pg_depend JOIN pg_attrdef d ON d.oid = objid
+                             WHERE classid = 'pg_attrdef'::regclass AND adrelid = attrelid AND adnum = attnum))
+                           AND has_sequence_privilege(seqrelid, 'UPDATE') AND has_sequence_privilege(seqrelid, 'SELECT, USAGE') LIMIT 1),
                      'category', base.typcategory, 'delimiter', base.typdelim, 'modifier', base.modifier)
                  FROM pg_attribute, LATERAL (
                      WITH RECURSIVE layer(id, modifier, is_array, depth) AS (
@@ -228,6 +235,7 @@ impl Attribute {
             is_loose: !(is_exact && self.is_deterministic || matches!(kind, Kind::Exact { scale: Some(_), .. })),
             kind: if self.is_array { Kind::Array(kind.into(), self.delimiter) } else { kind },
             quirk,
+            sequence: self.sequence.map(|id| format!("'{id}'")),
             wire: Wire::of(self.base_id).filter(|_| !self.is_array),
             base: self.base,
             name: self.name,
@@ -267,6 +275,40 @@ impl Session for Link {
         Ok(rows)
     }
 
+    async fn relax(&mut self, is_relaxed: bool) -> Result<()> {
+        let limit = if is_relaxed { LONG_LIMIT } else { self.timeout };
+        self.connection.inbox.patience = limit + Duration::from_secs(2);
+        self.query(&format!(
+            "SET statement_timeout = {}; SET lock_timeout = {}",
+            limit.as_millis(),
+            self.timeout.as_millis() * u128::from(is_relaxed)
+        ))
+        .await
+        .map(drop)
+    }
+
+    async fn grant_for(&mut self, name: &TableName, rights: &[&str]) -> Result<Option<String>> {
+        let (engine, settings) = (Engine::Postgres, self.connection.settings.clone());
+        let (schema, role) = (engine.quote(&name.schema), engine.quote(&settings.user));
+        let (table, all) = (engine.quote_table(name), rights.join(", "));
+        let on_schema = |right| format!("has_schema_privilege({}, '{right}')", engine.literal(&name.schema));
+        let on_table = |right: &&str| format!("has_table_privilege({}, '{right}')", engine.literal(&table));
+        let (usage, create) = (on_schema("USAGE"), on_schema("CREATE"));
+        let has_all =
+            if rights == ["CREATE"] { create } else { Vec::from_iter(rights.iter().map(on_table)).join(" AND ") };
+        let query = format!(
+            "SELECT CASE WHEN to_regnamespace({}) IS NULL THEN CASE WHEN NOT has_database_privilege(current_database(), 'CREATE')
+                    THEN 'database' END WHEN NOT {usage} THEN 'schema' WHEN NOT ({has_all}) THEN 'schema' END",
+            engine.literal(&schema)
+        );
+        Ok(match &*self.query(&query).await?.concat().concat() {
+            "" => None,
+            "database" => Some(format!("GRANT CREATE ON DATABASE {} TO {role}", engine.quote(&settings.database))),
+            _ if rights == ["CREATE"] => Some(format!("GRANT USAGE, CREATE ON SCHEMA {schema} TO {role}")),
+            _ => Some(format!("GRANT USAGE ON SCHEMA {schema} TO {role}; GRANT {all} ON {table} TO {role}")),
+        })
+    }
+
     async fn describe(&mut self, name: &TableName) -> Result<Option<Described>> {
         check_name(&name.schema).and(check_name(&name.table))?;
         let found =
@@ -303,6 +345,7 @@ impl Session for Link {
             unique: found.unique,
             is_watched: found.is_watched,
             has_heirs: found.has_heirs,
+            is_ours: found.comment.as_deref() == Some(MAKER),
             load_charset: None,
             obstacle,
         }))
@@ -325,7 +368,9 @@ impl Session for Link {
         for column in &table.columns {
             check_name(&column.name)?;
             let ty = column_type(column, &column.ty, known.get(&column.source_type));
-            parts.push(format!("{} {ty}", engine.quote(&column.name)));
+            let counts = cutover::counts(table, &column.name) && ["smallint", "integer", "bigint"].contains(&&*ty);
+            let identity = if counts { " GENERATED BY DEFAULT AS IDENTITY" } else { "" };
+            parts.push(format!("{} {ty}{identity}", engine.quote(&column.name)));
         }
         let key = Vec::from_iter(table.key_in_order().map(|(_, column)| engine.quote(&column.name)));
         parts.extend((!key.is_empty()).then(|| format!("PRIMARY KEY ({})", key.join(", "))));
@@ -345,6 +390,7 @@ impl Session for Link {
         }
         if missing.last().is_some_and(|it| it == "t") {
             script.add(format_args!("CREATE TABLE {name} ({})", parts.join(", ")));
+            script.add(format_args!("COMMENT ON TABLE {name} IS '{MAKER}'"));
             cascade::lookups(table, engine)
                 .for_each(|columns| script.add(format_args!("CREATE INDEX ON {name} ({columns})")));
         }

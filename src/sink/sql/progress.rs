@@ -55,10 +55,14 @@ fn encode(Version { position, ordinal }: Version) -> String {
     format!("{:016x}{:016x}{ordinal:08x}", position.generation(), position.offset())
 }
 
+pub(super) fn decode_version(text: &str) -> Option<Version> {
+    let part = |digits| u64::from_str_radix(text.get(digits)?, 16).ok();
+    Some(Version { position: Position::new(part(0..16)?, part(16..32)?), ordinal: part(32..40)? as u32 })
+}
+
 fn decode(row: &[String]) -> Option<Entry> {
     let [table, start, end, epoch, version] = row else { return None };
-    let part = |digits| u64::from_str_radix(version.get(digits)?, 16).ok();
-    let through = Version { position: Position::new(part(0..16)?, part(16..32)?), ordinal: part(32..40)? as u32 };
+    let through = decode_version(version)?;
     let (table, hashes) =
         (TableId(table.parse::<i64>().ok()?.cast_unsigned()), start.parse().ok()?..=end.parse().ok()?);
     Some(Entry { held: Held { table, hashes, through }, epoch: Epoch(epoch.parse().ok()?), is_open: true })
@@ -77,9 +81,13 @@ impl Progress {
         format!("incarnation = {}", engine.literal(&self.incarnation))
     }
 
+    pub async fn is_installed(session: &mut dyn Session) -> Result<bool> {
+        Ok(session.describe(&TableName::new("tidemill", "copies")).await?.is_some())
+    }
+
     /// Makes the tables, unless they are there. A user who may not make them can have that done beforehand.
     pub async fn install(&self, session: &mut dyn Session) -> Result<()> {
-        if session.describe(&TableName::new("tidemill", "progress")).await?.is_some() {
+        if Self::is_installed(session).await? {
             return Ok(());
         }
         let (begin, bytewise, options) = match session.engine() {
@@ -95,6 +103,8 @@ impl Progress {
                  hash_start bigint, hash_end bigint NOT NULL, epoch bigint NOT NULL, is_open boolean NOT NULL,
                  version char(40) {bytewise} NOT NULL, writer bigint NOT NULL,
                  PRIMARY KEY (incarnation, table_id, hash_start)) {options};
+             CREATE TABLE IF NOT EXISTS tidemill.copies (incarnation varchar(64) {bytewise}, table_id bigint,
+                 shadow varchar(64) {bytewise} NOT NULL, PRIMARY KEY (incarnation, table_id)) {options};
              COMMIT"
         );
         session.query(&statements).await.map(drop).map_err(|error| error.about("cannot make the schema tidemill"))
@@ -103,8 +113,49 @@ impl Progress {
     pub async fn remove(&self, session: &mut dyn Session) -> Result<()> {
         self.install(session).await?;
         let ours = self.ours(session.engine());
-        let tables = ["progress", "changefeeds"].map(|table| format!("DELETE FROM tidemill.{table} WHERE {ours}"));
+        self.drop_shadows(session, None, "").await?;
+        let tables = ["copies", "progress", "changefeeds"].map(|it| format!("DELETE FROM tidemill.{it} WHERE {ours}"));
         session.run(&Script::of(tables)).await.map_err(|failure| failure.error)
+    }
+
+    /// None unless the table is being copied to. Then the shadow that takes the rows, if it has one.
+    pub async fn shadow(&self, session: &mut dyn Session, table: TableId) -> Result<Option<Option<TableName>>> {
+        let (ours, table) = (self.ours(session.engine()), table.0.cast_signed());
+        let row =
+            session.query(&format!("SELECT shadow FROM tidemill.copies WHERE {ours} AND table_id = {table}")).await?;
+        Ok(row.concat().pop().map(|name| (!name.is_empty()).then(|| TableName::new("tidemill", name))))
+    }
+
+    /// Records what [`shadow`](Self::shadow) is to give.
+    pub fn set_shadow(&self, script: &mut Script, engine: Engine, table: TableId, state: Option<Option<&TableName>>) {
+        let (incarnation, table) = (engine.literal(&self.incarnation), table.0.cast_signed());
+        script.add(format_args!("DELETE FROM tidemill.copies WHERE {} AND table_id = {table}", self.ours(engine)));
+        if let Some(shadow) = state.map(|shadow| engine.literal(shadow.map_or("", |name| &name.table))) {
+            script.add(format_args!("INSERT INTO tidemill.copies VALUES ({incarnation}, {table}, {shadow})"));
+        }
+    }
+
+    /// A later writer's sorts after it, so that an earlier one can tell it from its own.
+    pub fn shadow_name(&self, table: TableId, claim: &Claim) -> TableName {
+        TableName::new("tidemill", format!("{}{:016x}", self.shadow_prefix(Some(table)), claim.epoch.0))
+    }
+
+    fn shadow_prefix(&self, table: Option<TableId>) -> String {
+        let table = table.map(|table| format!("{:x}_", table.0)).unwrap_or_default();
+        format!("copy_{}_{table}", self.incarnation.replace('-', ""))
+    }
+
+    /// Drops a table's shadows whose names sort before `below`, or with neither all of the changefeed's.
+    pub async fn drop_shadows(&self, session: &mut dyn Session, table: Option<TableId>, below: &str) -> Result<()> {
+        let (engine, prefix) = (session.engine(), self.shadow_prefix(table));
+        let names =
+            session.query("SELECT table_name FROM information_schema.tables WHERE table_schema = 'tidemill'").await?;
+        let ours = names
+            .concat()
+            .into_iter()
+            .filter(|name| name.starts_with(&prefix) && (below.is_empty() || **name < *below));
+        let script = Script::of(ours.map(|name| format!("DROP TABLE IF EXISTS tidemill.{}", engine.quote(&name))));
+        session.run(&script).await.map_err(|failure| failure.error)
     }
 
     pub async fn has_written(&self, session: &mut dyn Session, table: TableId) -> Result<bool> {
@@ -139,8 +190,12 @@ impl Progress {
     }
 
     /// Marks a transaction that will advance the progress only at its end, so that a successor can find and end it. Gives
-    /// the statement that takes the mark back, which is never committed. For MySQL.
-    pub fn enlist(&self, script: &mut Script, engine: Engine, claim: &Claim) -> String {
+    /// the statement that takes the mark back, which is never committed. PostgreSQL would not show it, and ends an
+    /// abandoned transaction by its timeouts.
+    pub fn enlist(&self, script: &mut Script, engine: Engine, claim: &Claim) -> Option<String> {
+        if engine == Engine::Postgres {
+            return None;
+        }
         let (table, start) = (ids(claim.rows.keys().copied().min().into_iter()), "-CAST(CONNECTION_ID() AS SIGNED)");
         script.add(format_args!(
             "INSERT INTO tidemill.progress VALUES ({}, {table}, {start}, {}, {}, false, '', CONNECTION_ID())",
@@ -148,10 +203,8 @@ impl Progress {
             claim.span.hashes.end(),
             claim.epoch.0
         ));
-        format!(
-            "DELETE FROM tidemill.progress WHERE {} AND table_id = {table} AND hash_start = {start}",
-            self.ours(engine)
-        )
+        let ours = self.ours(engine);
+        Some(format!("DELETE FROM tidemill.progress WHERE {ours} AND table_id = {table} AND hash_start = {start}"))
     }
 
     /// Takes the span from all earlier writers, and gives what they have committed.

@@ -9,6 +9,11 @@ use super::target::Described;
 use crate::change::{Table, TableName};
 use crate::error::{Error, ErrorKind, Result};
 
+/// The deadline of a statement that works through a whole table.
+pub(super) const LONG_LIMIT: std::time::Duration = std::time::Duration::from_secs(24 * 3600);
+/// The comment on the tables that it makes, which get the source's indexes after a copy.
+pub(super) const MAKER: &str = "Made by Tidemill";
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[cfg_attr(not(all(feature = "postgres", feature = "mysql")), allow(dead_code))]
 pub(super) enum Engine {
@@ -77,6 +82,12 @@ pub(super) trait Session: Send {
     /// The rows of a query as text, in which NULL is empty.
     async fn query(&mut self, sql: &str) -> Result<Vec<Vec<String>>>;
 
+    /// Lets its statements take as long as one on a whole table may, or no longer.
+    async fn relax(&mut self, is_relaxed: bool) -> Result<()>;
+
+    /// The statement that grants the rights on a table, if the user lacks any. `CREATE` is the right to make it.
+    async fn grant_for(&mut self, name: &TableName, rights: &[&str]) -> Result<Option<String>>;
+
     async fn describe(&mut self, name: &TableName) -> Result<Option<Described>>;
 
     /// Makes a table for these rows, and its schema. `source` is the scheme of the source's URI.
@@ -97,8 +108,11 @@ pub(super) trait Session: Send {
         match checks.find(|((_, expected), count)| expected != count) {
             Some(((Expectation::Claim, _), _)) => Err(super::progress::fenced().into()),
             Some(((Expectation::Row, _), _)) => {
-                let error =
-                    Error::new(ErrorKind::NeedsCopy, "the row is not there", "copy it from the source, and resume");
+                let error = Error::new(
+                    ErrorKind::NeedsCopy,
+                    "the row is not there",
+                    "mend it with `tidemill verify --repair` and resume, or resync the table",
+                );
                 Err(Failure { reason: Reason::RowMissing, ..error.into() })
             }
             None => outcome,

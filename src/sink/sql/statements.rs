@@ -43,7 +43,7 @@ impl Target {
     }
 
     /// Up to the values. `more` are further columns.
-    fn insert_head(&self, more: &[String]) -> String {
+    pub fn insert_head(&self, more: &[String]) -> String {
         let overriding = if self.engine == Engine::Postgres { " OVERRIDING SYSTEM VALUE" } else { "" };
         let names =
             Vec::from_iter(self.places().map(|place| &*place.quoted).chain(more.iter().map(|it| &**it))).join(",");

@@ -21,6 +21,8 @@ pub(super) struct Described {
     pub has_heirs: bool,
     /// The character set under which `LOAD DATA` reads its rows just as an `INSERT` would, if any.
     pub load_charset: Option<&'static str>,
+    /// The sink has made it.
+    pub is_ours: bool,
     /// Why it cannot be written as it is.
     pub obstacle: Option<Error>,
 }
@@ -44,6 +46,8 @@ pub(super) struct Slot {
     pub is_write_once: bool,
     /// Different values may count as equal.
     pub is_loose: bool,
+    /// The sequence that numbers new rows and does not follow the values written, as a literal, if we may set it.
+    pub sequence: Option<String>,
 }
 
 /// As much of a type as it takes to write a value, and to see that the server would round or cut it.
@@ -129,6 +133,9 @@ pub(super) struct Target {
     pub is_filtered: bool,
     /// Whether several writers may share it by key.
     pub is_divisible: bool,
+    /// It has no unique key but the source's.
+    pub are_independent: bool,
+    pub is_ours: bool,
     pub load_charset: Option<&'static str>,
     /// Only an upsert will do: an update has missed a row, as one from before the changefeed's start.
     pub may_lack_rows: AtomicBool,
@@ -214,6 +221,8 @@ impl Target {
             only: format!("{}{quoted}", if found.has_heirs { "ONLY " } else { "" }),
             quoted,
             is_divisible: has_key && are_independent && !found.is_watched && !key.iter().any(|it| it.slot.is_loose),
+            are_independent,
+            is_ours: found.is_ours,
             columns,
             extras: slots.iter().map(|slot| engine.quote(&slot.name)).collect(),
             has_key,
@@ -223,6 +232,17 @@ impl Target {
             load_charset: found.load_charset,
             may_lack_rows: AtomicBool::new(engine != Engine::Postgres),
         })
+    }
+
+    /// The same for a shadow, which has just the written columns and the key.
+    pub fn into_shadow(mut self, shadow: &TableName) -> Self {
+        self.columns
+            .iter_mut()
+            .flatten()
+            .for_each(|place| (place.slot.is_write_once, place.slot.sequence) = (false, None));
+        let (quoted, extras) = (self.engine.quote_table(shadow), Vec::new());
+        let folding = if self.has_key && !self.is_filtered { Folding::InPlace } else { Folding::None };
+        Self { only: quoted.clone(), quoted, extras, folding, is_watched: false, ..self }
     }
 
     /// With all its own columns, for statements that bring no row of the source's.

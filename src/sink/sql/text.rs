@@ -51,6 +51,14 @@ pub(super) fn text<'a>(
     Ok(text)
 }
 
+/// A value as a literal that a column of its own type compares with. None if the engine has no such value.
+pub(crate) fn plain_literal(is_postgres: bool, value: Value<'_>) -> Option<String> {
+    let (engine, mut text) = (if is_postgres { Engine::Postgres } else { Engine::MySql }, String::new());
+    let is_bare = write(engine, &Kind::Exact { whole: None, scale: None }, value, &mut text).ok()?;
+    check_text(engine, &Kind::Other, &text).ok()?;
+    Some(if is_bare && !is_postgres { text } else { engine.literal(&text) })
+}
+
 #[inline]
 fn check_text<'a>(engine: Engine, kind: &Kind, text: &'a str) -> Result<&'a str, Misfit> {
     match *kind {

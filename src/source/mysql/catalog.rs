@@ -7,7 +7,7 @@ use super::column::Spec;
 use super::place;
 use super::server::{Facts, Server};
 use crate::change::{Cascade, Reaction, Table, TableId, TableName};
-use crate::client::mysql::{Record, literal, quote_name};
+use crate::client::mysql::{Record, literal, quote_name, quote_table};
 use crate::config::lexer::{Quoting, Token, tokens};
 use crate::error::{Error, ErrorKind, Result};
 use crate::source::TableInfo;
@@ -48,7 +48,7 @@ fn is_read(server: &Server, column: &str) -> String {
 
 pub async fn tables(server: &Server) -> Result<Vec<TableInfo>> {
     let facts = server.facts().await?;
-    let (_, [logged, unlogged]) = place::status(server, &facts).await?;
+    let (_, [logged, unlogged]) = server.with_sql(async |sql| place::status_through(sql, &facts).await).await?;
     check_not_a_silent_replica(server, &facts).await?;
     let query = format!(
         "SELECT TABLE_SCHEMA, TABLE_NAME, TABLE_TYPE FROM information_schema.TABLES
@@ -61,7 +61,7 @@ pub async fn tables(server: &Server) -> Result<Vec<TableInfo>> {
     let mut tables = Vec::new();
     for row in rows {
         let name = TableName::new(row.text(0), row.text(1));
-        let (id, quoted) = (id(&facts, &name), format!("{}.{}", quote_name(&name.schema), quote_name(&name.table)));
+        let (id, quoted) = (id(&facts, &name), quote_table(&name));
         let lists = |schemas: &str| schemas.split(',').any(|schema| schema == name.schema);
         let obstacle = match names.insert(id, name.clone()) {
             Some(other) => Some((format!("{name} and {other} have the same id"), "rename one of them".to_owned())),
@@ -105,6 +105,10 @@ pub async fn name_of(server: &Server, table: TableId) -> Result<TableName> {
     }
     let name = server.names.lock().get(&table).cloned();
     name.ok_or_else(|| Error::new(ErrorKind::Unavailable, "a table was dropped meanwhile", "try again"))
+}
+
+pub fn dropped(name: &TableName) -> Error {
+    Error::new(ErrorKind::Unavailable, format!("{name} was dropped meanwhile"), "try again")
 }
 
 /// The foreign keys that change rows without the log saying so.

@@ -1,148 +1,225 @@
-//! Reads a run of a table's rows with one query, as the stream would show them.
-//!
-//! The server orders and compares the keys; we only hand back the last one. A table without a key is read by offset.
+//! Reads tables through sessions whose snapshots all show them as they were at one known position.
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use super::server::Server;
-use super::{catalog, json, place};
-use crate::change::{
-    BlockBuilder, Column, Date, Op, Position, RowBuf, Time, Timestamp, Transaction, Type, Value, Watermark,
-};
-use crate::client::mysql::quote_name;
+use async_trait::async_trait;
+use mysql_async::prelude::Queryable;
+use tokio::time::timeout;
+
+use super::server::{Facts, Server};
+use super::{catalog, description, place, selection};
+use crate::change::{Position, Table, TableId, TableName, Value, View};
+use crate::client::mysql::fault::{Fault, Outcome, code, lost};
+use crate::client::mysql::{Connection, quote_name, quote_table};
 use crate::error::{Error, ErrorKind, Result};
-use crate::source::{Chunk, ChunkRequest};
+use crate::source::readers::{Outlet, PATIENCE, Readers, Session, Thread, hire};
+use crate::source::scan::{Keys, Order, Route, Scan};
+use crate::source::{Chunks, CopyRequest, TableCopy};
 
-pub async fn copy_chunk(server: &Server, request: ChunkRequest) -> Result<Chunk> {
-    let (facts, name) = (server.facts().await?, catalog::name_of(server, request.table).await?);
-    let dropped = || Error::new(ErrorKind::Unavailable, format!("{name} was dropped meanwhile"), "try again");
-    let table = Arc::new(catalog::layout(server, &name).await?.ok_or_else(dropped)?);
-    let key: Vec<_> = table.key_in_order().map(|(_, column)| column).collect();
-    let names = Vec::from_iter(key.iter().map(|column| quote_name(&column.name)));
-    let values = table.columns.iter().map(selected).chain(key.iter().map(|column| as_literal(column)));
+const BEGIN: &str = "START TRANSACTION WITH CONSISTENT SNAPSHOT, READ ONLY";
+/// How often it tries for a moment in which nothing commits, before it takes a lock.
+const QUIET_TRIES: u32 = 30;
 
-    let unreadable = || Error::config("a chunk's start cannot be read", "give the end of an earlier chunk");
-    let after: Vec<String> =
-        request.after.map_or(Ok(Vec::new()), |it| serde_json::from_str(&it)).map_err(|_| unreadable())?;
-    let offset: usize =
-        after.first().filter(|_| key.is_empty()).map_or(Ok(0), |it| it.parse()).map_err(|_| unreadable())?;
-    // Written out, because MariaDB uses no index for a comparison of rows.
-    let beyond = names
-        .iter()
-        .zip(&after)
-        .rfold("FALSE".to_owned(), |rest, (name, last)| format!("({name} > {last} OR {name} = {last} AND {rest})"));
-    let order = match (key.is_empty(), after.is_empty()) {
-        (true, _) => String::new(),
-        (false, true) => format!("ORDER BY {}", names.join(",")),
-        (false, false) => format!("WHERE {beyond} ORDER BY {}", names.join(",")),
+struct Reader {
+    server: Arc<Server>,
+    sql: Connection,
+}
+
+impl Reader {
+    async fn connect(server: Arc<Server>) -> Result<Self> {
+        let mut sql = server.connect().await?;
+        let (seconds, limit) = (PATIENCE.as_secs(), if sql.is_mariadb { "statement" } else { "execution" });
+        let setup = format!(
+            "SET wait_timeout = {seconds}, net_write_timeout = {seconds}, max_{limit}_time = 0, lock_wait_timeout = 2;
+             SET SESSION TRANSACTION ISOLATION LEVEL REPEATABLE READ"
+        );
+        sql.rows(&setup).await.map_err(|fault| fault.error)?;
+        Ok(Self { server, sql })
+    }
+}
+
+fn scan_of(table: Table, route: Route) -> Scan<()> {
+    let (from, values) = (quote_table(&table.name), table.columns.iter().map(selection::selected).collect());
+    Scan { table: Arc::new(table), parsing: (), from, values, filter: "true".to_owned(), route }
+}
+
+pub async fn copy(server: &Arc<Server>, request: CopyRequest) -> Result<TableCopy> {
+    let (facts, mut names, mut bytes) = (server.facts().await?, Vec::new(), 0);
+    for table in &request.tables {
+        let name = catalog::name_of(server, *table).await?;
+        bytes += description::size(server, &name).await?.bytes;
+        names.push(name);
+    }
+    let mut leader = Reader::connect(server.clone()).await?;
+    let mut others: Vec<(Reader, Thread)> = hire(bytes, usize::MAX, || Reader::connect(server.clone())).await?;
+    let mut sessions: Vec<_> = [&mut leader].into_iter().chain(others.iter_mut().map(|(it, _)| it)).collect();
+    let position = synchronize(server, &facts, &names, &mut sessions).await.map_err(|fault| fault.error)?;
+
+    let mut scans = Vec::new();
+    for name in &names {
+        // The lock keeps the layout from changing. A table rebuilt since the snapshot refuses to be read.
+        let touch = format!("SELECT 1 FROM {} LIMIT 1", quote_table(name));
+        let mut has_rows = false;
+        for session in &mut sessions {
+            has_rows = !session.sql.rows(&touch).await.map_err(|fault| server.explain(fault.error))?.is_empty();
+        }
+        let table = description::complete(server, name).await?.ok_or_else(|| catalog::dropped(name))?;
+        let order = description::order(server, &table).await?;
+        let after = request.after.as_ref().map(|after| Order::resume(order.as_ref(), after, name)).transpose()?;
+        let route = match order {
+            _ if !has_rows => Route::Parts(Vec::new()),
+            Some(order) => Route::Ordered(order, after),
+            None => Route::whole(),
+        };
+        if has_rows {
+            description::size(server, name).await?.check(name)?;
+        }
+        scans.push(scan_of(table, route));
+    }
+    let (tables, may_yield) = (scans.iter().map(|scan| scan.table.clone()).collect(), names.len() == 1);
+    Ok(TableCopy {
+        view: View::at(position),
+        tables,
+        chunks: Box::new(Readers::start(leader, others, scans, may_yield)),
+    })
+}
+
+/// Begins the sessions' transactions, and gives the position up to which they show every change to the tables.
+async fn synchronize(
+    server: &Server,
+    facts: &Facts,
+    names: &[TableName],
+    sessions: &mut [&mut Reader],
+) -> Outcome<Position> {
+    let mut sql = server.connect().await?;
+    for _ in 0..if facts.is_mariadb || facts.by_gtid { QUIET_TRIES } else { 0 } {
+        if let Some(position) = begin_unless_busy(&mut sql, facts, sessions).await? {
+            sql.close().await;
+            return Ok(position);
+        }
+    }
+    // Writers may keep a read lock waiting for ever. A write lock goes ahead of them, and has to wait for readers too.
+    let lock = |mode| {
+        let tables = Vec::from_iter(names.iter().map(|name| format!("{} {mode}", quote_table(name)))).join(",");
+        format!("SET lock_wait_timeout = 1; LOCK TABLES {tables}")
     };
-    let (values, from) =
-        (Vec::from_iter(values).join(","), format!("{}.{}", quote_name(&name.schema), quote_name(&name.table)));
-    let (before, _) = place::status(server, &facts).await?;
-    let rows =
-        server.rows(&format!("SELECT {values} FROM {from} {order} LIMIT {offset}, {}", request.max_rows)).await?;
-    let position = place::status(server, &facts).await?.0.position().max(Position::at(1));
-
-    let mut builder = BlockBuilder::new(Watermark::default());
-    builder.begin(Transaction { position, commit_micros: 0, id: 0 })?;
-    for row in &rows {
-        let mut values = RowBuf::new();
-        for (column, text) in table.columns.iter().zip(&row.0) {
-            let unreadable = || {
-                Error::data(format!("a value in column {} of {name} cannot be read", column.name), "exclude the table")
-            };
-            match text {
-                Some(text) => push(column, text, &mut values).ok_or_else(unreadable)?,
-                None => values.push(Value::Null),
-            }
-        }
-        builder.push(Op::Read, &table, None, Some(&values))?;
+    let mut locked = sql.rows(&lock("READ")).await;
+    if locked.as_ref().is_err_and(|fault| fault.code == Some(code::LOCK_TIMEOUT)) {
+        locked = sql.rows(&lock("WRITE")).await;
     }
-    builder.commit(Watermark::at(position))?;
-    let next = rows.last().filter(|_| rows.len() == request.max_rows).map(|last| match key.is_empty() {
-        true => vec![(offset + rows.len()).to_string()],
-        false => (table.columns.len()..last.0.len()).map(|index| last.text(index).to_owned()).collect(),
-    });
-    Ok(Chunk {
-        blocks: std::iter::from_fn(|| builder.flush()).collect(),
-        position,
-        snapshot: if before.position() < position {
-            format!("at least up to {}", before.position())
+    locked.map_err(|Fault { error, .. }| {
+        let cause = format!("the server is busy, so the copy needs a moment's lock: {}", error.cause());
+        let grant = server.lock_grant();
+        Error::new(error.kind(), cause, if error.kind() == ErrorKind::Denied { &grant } else { error.remedy() })
+    })?;
+    for session in sessions {
+        session.sql.rows(BEGIN).await?;
+    }
+    let position = place::status_through(&mut sql, facts).await?.0.position();
+    sql.close().await;
+    Ok(position)
+}
+
+/// None if a commit may have been under way.
+async fn begin_unless_busy(
+    sql: &mut Connection,
+    facts: &Facts,
+    sessions: &mut [&mut Reader],
+) -> Outcome<Option<Position>> {
+    let (before, mut is_quiet) = (place::status_through(sql, facts).await?.0, true);
+    for session in sessions {
+        // MariaDB says where its snapshot lies. MySQL owns a GTID from before its commit shows until it counts as executed.
+        if facts.is_mariadb {
+            let shown = session.sql.rows(&format!("{BEGIN}; SHOW STATUS LIKE 'binlog_snapshot_position'")).await?;
+            is_quiet &= shown.first().and_then(|row| row.number(1)) == Some(before.offset);
         } else {
-            String::new()
-        },
-        next: next.and_then(|next| serde_json::to_string(&next).ok()),
-    })
-}
-
-/// SQL for a column in a form that loses nothing.
-fn selected(column: &Column) -> String {
-    let name = quote_name(&column.name);
-    match column.ty {
-        Type::Float32 | Type::Float64 => format!("CAST({name} AS DOUBLE)"),
-        Type::Bits { length } => format!("LPAD(BIN({name} + 0), {}, '0')", length.unwrap_or(1)),
-        _ => name,
-    }
-}
-
-/// SQL that gives a column's value as a literal, which compares as the column sorts.
-fn as_literal(column: &Column) -> String {
-    let name = quote_name(&column.name);
-    match column.ty {
-        Type::Bytes => format!("CONCAT('x''', HEX({name}), '''')"),
-        Type::Float32 | Type::Float64 => format!("CAST({name} AS DOUBLE)"),
-        Type::Text | Type::Uuid | Type::Date | Type::Time { .. } | Type::Timestamp { .. } | Type::TimestampTz => {
-            format!("QUOTE({name})")
+            is_quiet &= session.sql.one(&format!("{BEGIN}; SELECT @@GLOBAL.gtid_owned")).await?.text(0).is_empty();
         }
-        Type::Other if column.source_type != "set" => format!("QUOTE({name})"),
-        _ => format!("{name} + 0"),
     }
+    let after = place::status_through(sql, facts).await?.0;
+    let place = |it: &place::Place| (it.file.clone(), it.offset, it.position());
+    Ok((is_quiet && place(&before) == place(&after)).then(|| after.position()))
 }
 
-fn push(column: &Column, bytes: &[u8], row: &mut RowBuf) -> Option<()> {
-    if column.ty == Type::Bytes {
-        row.push(Value::Bytes(bytes));
-        return Some(());
+pub async fn scan(
+    server: &Arc<Server>,
+    name: &TableName,
+    keys: Option<Keys<'_>>,
+) -> Result<Option<(Arc<Table>, Box<dyn Chunks>)>> {
+    let Some(table) = catalog::layout(server, name).await? else { return Ok(None) };
+    let route = keys.map_or_else(Route::whole, |keys| Route::by_keys(keys, &table, false, quote_name));
+    let (scan, bytes) =
+        (scan_of(table, route), if keys.is_some() { 0 } else { description::size(server, name).await?.bytes });
+    let others = hire(bytes, 1, || Reader::connect(server.clone())).await?;
+    let table = scan.table.clone();
+    Ok(Some((table, Box::new(Readers::start(Reader::connect(server.clone()).await?, others, vec![scan], false)))))
+}
+
+pub async fn estimate(server: &Server, table: TableId) -> Result<u64> {
+    let name = catalog::name_of(server, table).await?;
+    if server
+        .rows(&format!("SELECT 1 FROM {} WHERE EXISTS (SELECT * FROM {0}) LIMIT 1", quote_table(&name)))
+        .await?
+        .is_empty()
+    {
+        return Ok(0);
     }
-    let (text, compacted) = (str::from_utf8(bytes).ok()?, &mut String::new());
-    let timestamp =
-        || text.split_once(' ').and_then(|(day, clock)| Some(Timestamp { date: date(day)?, time: time(clock)? }));
-    row.push(match column.ty {
-        Type::Int16 | Type::Int32 | Type::Int64 => Value::Int(text.parse().ok()?),
-        Type::UInt64 => Value::UInt(text.parse().ok()?),
-        Type::Float32 => Value::Float32(text.parse::<f64>().ok()? as f32),
-        Type::Float64 => Value::Float64(text.parse().ok()?),
-        // Without the zeros of ZEROFILL.
-        Type::Decimal { .. } => {
-            let zeros =
-                text.bytes().zip(text.bytes().skip(1)).take_while(|pair| matches!(pair, (b'0', b'0'..=b'9'))).count();
-            Value::Decimal(&text[zeros..])
-        }
-        Type::Json => {
-            *compacted = json::compact(text);
-            Value::Json(compacted)
-        }
-        Type::Date => Value::Date(date(text)?),
-        Type::Time { .. } => Value::Time(time(text)?),
-        Type::Timestamp { .. } => Value::Timestamp(timestamp()?),
-        Type::TimestampTz => Value::TimestampTz(timestamp()?),
-        _ => Value::Text(text),
-    });
-    Some(())
+    let size = description::size(server, &name).await?;
+    size.check(&name).map(|()| size.rows.max(1))
 }
 
-fn date(text: &str) -> Option<Date> {
-    Some(Date {
-        year: text.get(..4)?.parse().ok()?,
-        month: text.get(5..7)?.parse().ok()?,
-        day: text.get(8..)?.parse().ok()?,
-    })
+pub async fn locate(server: &Server, keys: Keys<'_>, bookmarks: &[&str]) -> Result<Vec<usize>> {
+    let (Some(first), mut places) = (keys.first(), Vec::new()) else { return Ok(Vec::new()) };
+    let name = &first.table().name;
+    let table = catalog::layout(server, name).await?.ok_or_else(|| catalog::dropped(name))?;
+    for query in Order::locating(description::order(server, &table).await?.as_ref(), keys, bookmarks)? {
+        let row = server.one(&query).await?;
+        places.extend((0..row.0.len()).filter_map(|index| row.number::<usize>(index)));
+    }
+    Ok(places)
 }
 
-fn time(text: &str) -> Option<Time> {
-    let (sign, text) = text.strip_prefix('-').map_or((1, text), |rest| (-1, rest));
-    let (clock, fraction) = text.split_once('.').unwrap_or((text, ""));
-    let seconds =
-        clock.split(':').try_fold(0, |seconds: i64, part| Some(seconds * 60 + i64::from(part.parse::<u16>().ok()?)))?;
-    Some(Time { micros: sign * (seconds * 1_000_000 + format!("{fraction:0<6}").parse::<i64>().ok()?) })
+#[async_trait]
+impl Session for Reader {
+    type Parsing = ();
+
+    async fn read(&mut self, sql: &str, outlet: &mut Outlet<()>) -> Result<()> {
+        let (table, failed) = (outlet.scan.table.clone(), |error| Fault::from(error).error);
+        let late = |_| lost("the server did not answer in time");
+        let mut rows = timeout(PATIENCE, self.sql.conn.query_iter(sql)).await.map_err(late)?.map_err(failed)?;
+        loop {
+            let fill = async {
+                while let Some(row) = rows.next().await.map_err(failed)? {
+                    outlet.row.clear();
+                    for (index, column) in table.columns.iter().enumerate() {
+                        let pushed = match row.as_ref(index) {
+                            Some(mysql_async::Value::Bytes(text)) => selection::push(column, text, &mut outlet.row),
+                            _ => Some(outlet.row.push(Value::Null)),
+                        };
+                        let cause = || format!("a value in column {} of {table} cannot be read", column.name);
+                        pushed.ok_or_else(|| Error::data(cause(), "exclude the table"))?;
+                    }
+                    if !outlet.push()? {
+                        return Ok::<_, Error>(true);
+                    }
+                }
+                Ok(false)
+            };
+            if !timeout(PATIENCE, fill).await.map_err(late)?? {
+                return rows.drop_result().await.map_err(failed);
+            }
+            outlet.flush().await?;
+        }
+    }
+
+    /// Whoever waits for an exclusive lock holds up a newcomer.
+    async fn is_in_the_way(&mut self, scan: &Scan<()>) -> Result<bool> {
+        let probe = format!("SELECT 1 FROM {} LIMIT 0", scan.from);
+        timeout(Duration::from_secs(1), self.server.rows(&probe)).await.map_or(Ok(true), |rows| rows.map(|_| false))
+    }
+
+    async fn finish(self) {
+        self.sql.close().await;
+    }
 }

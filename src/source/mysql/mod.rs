@@ -8,11 +8,14 @@ mod charset;
 mod column;
 mod copy;
 mod cursor;
+mod description;
 mod dump;
 mod gtid;
 mod json;
 mod place;
+mod preflight;
 mod rows;
+mod selection;
 mod server;
 mod spool;
 mod statement;
@@ -28,8 +31,12 @@ use std::sync::Arc;
 use async_trait::async_trait;
 
 use self::server::Server;
-use super::{ChangeStream, Chunk, ChunkRequest, ReadRequest, Source, SourceContext, TableInfo};
-use crate::change::{Table, TableId, TableName, Watermark};
+use super::{
+    Capture, ChangeStream, Chunks, CopyRequest, Finding, Intention, Keys, ReadRequest, Readable, Source, SourceContext,
+    TableCopy, TableInfo,
+};
+use crate::advice::Advice;
+use crate::change::{Row, Table, TableId, TableName, Watermark};
 use crate::error::Result;
 
 /// One MySQL or MariaDB server as a [`Source`].
@@ -63,7 +70,7 @@ impl Source for MySql {
     }
 
     async fn layout(&self, table: TableId) -> Result<Option<Arc<Table>>> {
-        Ok(catalog::layout(&self.0, &catalog::name_of(&self.0, table).await?).await?.map(Arc::new))
+        Ok(description::complete(&self.0, &catalog::name_of(&self.0, table).await?).await?.map(Arc::new))
     }
 
     async fn head(&self) -> Result<Watermark> {
@@ -74,8 +81,24 @@ impl Source for MySql {
         Ok(Box::new(stream::Stream::open(self.0.clone(), request.after).await?))
     }
 
-    async fn copy_chunk(&self, request: ChunkRequest) -> Result<Chunk> {
-        copy::copy_chunk(&self.0, request).await
+    async fn audit(&self, _: &[Capture]) -> Result<Vec<Finding>> {
+        self.0.facts().await?.check().map(|()| Vec::new())
+    }
+
+    async fn estimate(&self, table: TableId) -> Result<u64> {
+        copy::estimate(&self.0, table).await
+    }
+
+    async fn copy(&self, request: CopyRequest) -> Result<TableCopy> {
+        copy::copy(&self.0, request).await
+    }
+
+    async fn locate(&self, keys: &[Row<'_>], bookmarks: &[&str]) -> Result<Vec<usize>> {
+        copy::locate(&self.0, keys, bookmarks).await
+    }
+
+    async fn check(&self, intention: &Intention<'_>) -> Result<Vec<Advice>> {
+        preflight::check(&self.0, intention).await
     }
 
     /// The server purges its log by its own settings.
@@ -85,5 +108,12 @@ impl Source for MySql {
 
     async fn close(&self) {
         self.0.disconnect().await;
+    }
+}
+
+#[async_trait]
+impl Readable for MySql {
+    async fn scan(&self, name: &TableName, keys: Option<Keys<'_>>) -> Result<Option<(Arc<Table>, Box<dyn Chunks>)>> {
+        copy::scan(&self.0, name, keys).await
     }
 }

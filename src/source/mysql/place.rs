@@ -10,7 +10,8 @@ use super::gtid::Gtids;
 use super::server::{Facts, Server, garbled};
 use crate::change::{Position, Watermark};
 use crate::client::gap;
-use crate::client::mysql::literal;
+use crate::client::mysql::fault::Outcome;
+use crate::client::mysql::{Connection, literal};
 use crate::error::Result;
 
 /// Where a file's first event is.
@@ -58,12 +59,16 @@ impl Token<&Place> {
 /// The end of the log, with the databases that it is limited to and those that it leaves out.
 pub async fn status(server: &Server, facts: &Facts) -> Result<(Place, [String; 2])> {
     facts.check()?;
+    server.with_sql(async |sql| status_through(sql, facts).await).await
+}
+
+pub async fn status_through(sql: &mut Connection, facts: &Facts) -> Outcome<(Place, [String; 2])> {
     let is_renamed = !facts.is_mariadb && facts.version >= (8, 2, 0);
-    let row = server.one(if is_renamed { "SHOW BINARY LOG STATUS" } else { "SHOW MASTER STATUS" }).await?;
+    let row = sql.one(if is_renamed { "SHOW BINARY LOG STATUS" } else { "SHOW MASTER STATUS" }).await?;
     let gtids = match (facts.by_gtid, facts.is_mariadb) {
         (false, _) => None,
         (true, false) => Some(gtids(row.text(4))?),
-        (true, true) => Some(gtids(server.one("SELECT @@GLOBAL.gtid_binlog_pos").await?.text(0))?),
+        (true, true) => Some(gtids(sql.one("SELECT @@GLOBAL.gtid_binlog_pos").await?.text(0))?),
     };
     let place = Place { file: row.text(0).to_owned(), offset: row.number(1).unwrap_or(FILE_START), gtids };
     Ok((place, [2, 3].map(|index| row.text(index).to_owned())))

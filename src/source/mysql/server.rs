@@ -43,7 +43,7 @@ pub struct Facts {
 }
 
 impl Facts {
-    fn variable(&self, name: &str) -> &str {
+    pub fn variable(&self, name: &str) -> &str {
         self.variables.get(name).map_or("", String::as_str)
     }
 
@@ -70,26 +70,44 @@ impl Facts {
         ["log_replica_updates", "log_slave_updates"].iter().any(|name| self.variable(name) == "ON")
     }
 
-    pub fn check(&self) -> Result<()> {
+    pub fn is_rds(&self) -> bool {
+        self.variable("basedir").starts_with("/rdsdbbin/")
+    }
+
+    /// How a setting is changed there.
+    pub fn setting(&self, name: &str, value: &str) -> String {
+        let version = self.variable("version");
+        match name {
+            "log_bin" if self.is_rds() => {
+                "turn automated backups on; on Aurora, set binlog_format in the cluster's parameter group".to_owned()
+            }
+            _ if self.is_rds() => format!("set {name} = {value} in the instance's parameter group"),
+            "log_bin" if version.ends_with("-google") => "enable point-in-time recovery for the instance".to_owned(),
+            _ if version.ends_with("-google") => format!("set the database flag {name} = {value}"),
+            _ if version.ends_with("-azure") => format!("set the server parameter {name} = {value}"),
+            "log_bin" => "start the server with log-bin".to_owned(),
+            _ if self.is_mariadb => {
+                format!("SET GLOBAL {name} = {value}, and put that in the server's option file too")
+            }
+            _ => format!("SET PERSIST {name} = {value}"),
+        }
+    }
+
+    pub fn wrong_settings(&self) -> impl Iterator<Item = Error> {
         let needed = [
             ("log_bin", "ON"),
             ("binlog_format", "ROW"),
             ("binlog_row_image", "FULL"),
             ("binlog_row_metadata", "FULL"),
         ];
-        let Some((name, value)) = needed.into_iter().find(|(name, value)| self.variable(name) != *value) else {
-            return Ok(());
-        };
-        let remedy = match (name, self.is_mariadb) {
-            ("log_bin", _) => "start the server with log-bin".to_owned(),
-            (_, true) => format!("SET GLOBAL {name} = {value}, and put that in the server's option file too"),
-            (_, false) => format!("SET PERSIST {name} = {value}"),
-        };
-        Err(Error::new(
-            ErrorKind::Prerequisite,
-            format!("{name} is {}, and must be {value}", self.variable(name)),
-            remedy,
-        ))
+        needed.into_iter().filter(|(name, value)| self.variable(name) != *value).map(|(name, value)| {
+            let cause = format!("{name} is {}, and must be {value}", self.variable(name));
+            Error::new(ErrorKind::Prerequisite, cause, self.setting(name, value))
+        })
+    }
+
+    pub fn check(&self) -> Result<()> {
+        self.wrong_settings().next().map_or(Ok(()), Err)
     }
 }
 
@@ -144,6 +162,10 @@ impl Server {
         Error::new(ErrorKind::Denied, error.cause(), remedy)
     }
 
+    pub fn lock_grant(&self) -> String {
+        format!("GRANT LOCK TABLES ON *.* TO the account of {}", self.user)
+    }
+
     pub async fn disconnect(&self) {
         let kept = std::mem::take(&mut *self.kept.lock());
         for (connection, _) in kept {
@@ -155,7 +177,8 @@ impl Server {
         let query =
             "SHOW GLOBAL VARIABLES WHERE Variable_name IN ('server_uuid', 'server_id', 'hostname', 'port', 'gtid_mode',
                      'lower_case_table_names', 'log_bin', 'binlog_format', 'binlog_row_image', 'binlog_row_metadata',
-                     'log_replica_updates', 'log_slave_updates', 'innodb_native_foreign_keys')";
+                     'log_replica_updates', 'log_slave_updates', 'innodb_native_foreign_keys', 'basedir', 'version',
+                     'binlog_expire_logs_seconds', 'expire_logs_days', 'binlog_expire_logs_auto_purge')";
         let (rows, is_mariadb, version) =
             self.with_sql(async |sql| Ok((sql.rows(query).await?, sql.is_mariadb, sql.version))).await?;
         let variables: HashMap<_, _> =

@@ -9,7 +9,7 @@ use super::audit::Stamp;
 use super::catalog::Survey;
 use super::server::{Server, head};
 use super::slot::Slot;
-use super::{leftover, publication};
+use super::{leftover, preflight, publication};
 use crate::change::TableId;
 use crate::client::postgres::connect::Purpose;
 use crate::client::postgres::fault::{Fault, Outcome, state};
@@ -23,7 +23,7 @@ const WRITERS_DEADLINE: Duration = Duration::from_secs(25);
 pub async fn capture(server: &Server, slot: &Slot, tables: &[TableId]) -> Outcome<Vec<Capture>> {
     let sql = &mut *server.sql().await?;
     // Everything that can be known to fail is tried before anything is created.
-    check_wal_level(sql).await?;
+    preflight::check_wal_level(sql).await?;
     let replication = if slot.is_held(sql).await? { None } else { Some(server.connect(Purpose::Replication).await?) };
     let survey = Survey::take(server, sql, Some(tables)).await?;
     check(&survey, tables)?;
@@ -76,22 +76,6 @@ pub async fn capture(server: &Server, slot: &Slot, tables: &[TableId]) -> Outcom
 fn check(survey: &Survey, tables: &[TableId]) -> Result<()> {
     survey.check_publication()?;
     tables.iter().try_for_each(|&table| survey.obstacle(survey.require(table)?).map_or(Ok(()), Err))
-}
-
-async fn check_wal_level(sql: &mut Connection) -> Outcome<()> {
-    #[derive(Deserialize)]
-    struct Setting {
-        level: String,
-    }
-    match sql.one::<Setting>("SELECT current_setting('wal_level') AS level", &[]).await?.level.as_str() {
-        "logical" => Ok(()),
-        level => Err(Error::new(
-            ErrorKind::Prerequisite,
-            format!("the server's wal_level is {level}, so its log does not carry rows"),
-            "ALTER SYSTEM SET wal_level = logical, then restart the server",
-        )
-        .into()),
-    }
 }
 
 /// An open transaction that has written.

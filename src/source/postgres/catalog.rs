@@ -141,7 +141,7 @@ impl Survey {
                 tree.partitions.insert(partition.id, partition);
             }
         }
-        let role = escape_identifier(&server.settings.user);
+        let role = server.role();
         Ok(Self { publication_name, publication, trees, sends_generated, ours, role })
     }
 

@@ -1,282 +1,235 @@
-//! Reads a run of a table's rows from one snapshot, as the stream would show them.
-//!
-//! The server orders and compares the keys; we only hand back the last one. A table without a key is read by ctid.
+//! Reads tables under one snapshot, which further sessions share, as the stream would show their rows.
 
-use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
 
-use postgres_protocol::escape::escape_identifier;
-use serde::{Deserialize, Serialize};
+use async_trait::async_trait;
+use postgres_protocol::escape::{escape_identifier, escape_literal};
+use serde::Deserialize;
+use tokio::time::{Instant, sleep};
 
-use super::catalog::{Node, Survey, Tree};
-use super::layout::{IN_INDEX, Layout, Resolver};
-use super::pgoutput::{Attribute, Relation};
+use super::catalog::{Survey, Tree};
+use super::description::{layout, order, size};
+use super::layout::{Field, hidden_ids};
 use super::server::{Server, head};
 use super::value::Parser;
-use crate::change::{BlockBuilder, Op, RowBuf, Transaction, Value, Watermark};
-use crate::client::postgres::fault::{Outcome, Step};
+use crate::change::{Table, TableId, TableName, Value, View};
+use crate::client::postgres::fault::{Fault, Outcome, Step, garbled};
 use crate::client::postgres::wire::{Connection, Values, array};
 use crate::error::{Error, ErrorKind, Result};
-use crate::source::{Chunk, ChunkRequest};
+use crate::source::readers::{Outlet, PATIENCE, RANGE_BYTES, Readers, Session, hire};
+use crate::source::scan::{Keys, Order, Route, Scan};
+use crate::source::{Chunks, CopyRequest, TableCopy};
 
-/// A chunk ends with the row that takes it past this.
-const CHUNK_BYTES: usize = 4 << 20;
+const WRITERS_DEADLINE: Duration = Duration::from_secs(5);
 
-/// Where a chunk ended.
-#[derive(Serialize, Deserialize)]
-struct Bookmark {
-    /// What gives `after` its meaning: the key's columns, or the files that ctids point into.
-    order: String,
-    after: Vec<String>,
+struct Reader {
+    server: Arc<Server>,
+    sql: Connection,
+    /// It belongs to the thread that the server's kept connections do.
+    is_leader: bool,
 }
 
-/// A column by which rows are ordered.
-#[derive(Deserialize)]
-struct SortColumn {
-    /// Quoted, as are the others.
-    name: String,
-    type_name: String,
-    /// The schema of its comparison operators. An extension's are not on our search path, and falling back on the
-    /// built-in ones would disagree with ORDER BY.
-    operators: String,
+/// Each column's type, and the relations that hold the rows.
+struct Parsing(Vec<Field>, String);
+
+fn source_of(tree: &Tree) -> String {
+    format!("{}{}", if tree.root.is_partitioned() { "" } else { "ONLY " }, tree.root.quoted())
 }
 
-pub async fn copy_chunk(server: &Server, request: ChunkRequest) -> Outcome<Chunk> {
-    let sql = &mut *server.sql().await?;
-    let tables = Some(std::slice::from_ref(&request.table));
-    let target = |root: &Node| format!("{}{}", if root.is_partitioned() { "" } else { "ONLY " }, root.quoted());
-    let from = target(&Survey::take(server, sql, tables).await?.require(request.table)?.root);
-    // The lock comes before the snapshot, to which a table rewritten in between would look empty.
-    let begin = format!("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; LOCK TABLE {from} IN ACCESS SHARE MODE");
-    sql.execute(Step::Copy, &begin).await?;
-    let snapshot = sql.execute(Step::Query, "SELECT pg_current_snapshot()").await?.concat();
-    let survey = Survey::take(server, sql, tables).await?;
-    let tree = survey.require(request.table)?;
-    if target(&tree.root) != from {
-        return Err(
-            Error::new(ErrorKind::Unavailable, format!("{} was just renamed", tree.root.name()), "try again").into()
-        );
+fn relations(tree: &Tree) -> impl Iterator<Item = u32> {
+    [tree.root.id].into_iter().chain(tree.partitions.keys().copied())
+}
+
+/// The lock comes before the snapshot, to which a table rewritten in between would look empty.
+fn beginning(snapshot: Option<&str>, tables: &str) -> String {
+    let snapshot = snapshot.map(|it| format!("SET TRANSACTION SNAPSHOT {};", escape_literal(it))).unwrap_or_default();
+    format!(
+        "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; {snapshot} SET LOCAL lock_timeout = '2s';
+         SET LOCAL statement_timeout = 0; SET LOCAL idle_in_transaction_session_timeout = {};
+         SET LOCAL max_parallel_workers_per_gather = 0; SET LOCAL jit = off; LOCK TABLE {tables} IN ACCESS SHARE MODE",
+        PATIENCE.as_millis()
+    )
+}
+
+/// What is wanted of the tables.
+enum Wanted<'a> {
+    Copy(Option<&'a str>),
+    Look(Option<Keys<'a>>),
+}
+
+async fn open(server: &Arc<Server>, ids: &[TableId], wanted: Wanted<'_>) -> Outcome<TableCopy> {
+    let mut sql = server.sql().await?.into_connection();
+    let named = |survey: &Survey| ids.iter().map(|id| survey.require(*id).map(source_of)).collect::<Result<Vec<_>>>();
+    let survey = Survey::take(server, &mut sql, Some(ids)).await?;
+    let names = named(&survey)?;
+    if matches!(wanted, Wanted::Copy(_)) {
+        outwait_committers(&mut sql, &survey).await?;
+    }
+    let export = "SELECT pg_current_snapshot(), pg_export_snapshot()";
+    let taken = sql.execute(Step::Copy, &format!("{}; {export}", beginning(None, &names.join(",")))).await?;
+    let [snapshot, exported] = &taken[..] else { return Err(garbled("no snapshot").into()) };
+    let survey = Survey::take(server, &mut sql, Some(ids)).await?;
+    if named(&survey)? != names {
+        return Err(Error::new(ErrorKind::Unavailable, "a table was just renamed", "try again").into());
     }
 
-    let mut found = None;
-    if let Some((layout, filter)) = layout(server, sql, &survey, tree).await? {
-        let mut scan = Scan::new(sql, tree, layout, &request).await?;
-        scan.run(sql, &from, &filter).await?;
-        found = Some(scan);
-    }
-    sql.execute(Step::Query, "COMMIT").await?;
-
-    let end = head(sql).await?;
-    let mut chunk = Chunk { blocks: Vec::new(), position: end.position, snapshot, next: None };
-    if let Some(scan) = found.filter(|scan| !scan.rows.is_empty()) {
-        chunk.next = scan.is_full().then(|| serde_json::to_string(&scan.bookmark).unwrap_or_default());
-        let mut builder = BlockBuilder::new(Watermark::default());
-        builder.begin(Transaction { position: end.position, commit_micros: end.time_micros, id: 0 })?;
-        scan.rows.into_iter().try_for_each(|row| builder.push(Op::Read, &scan.layout.table, None, Some(&row)))?;
-        builder.commit(end)?;
-        chunk.blocks.extend(std::iter::from_fn(|| builder.flush()));
-    }
-    Ok(chunk)
-}
-
-/// The layout that the stream would show, and the condition that its rows meet. A table without partitions has none.
-pub async fn layout(
-    server: &Server,
-    sql: &mut Connection,
-    survey: &Survey,
-    tree: &Tree,
-) -> Outcome<Option<(Layout, String)>> {
-    let Some(leaf) = tree.leaves().next() else { return Ok(None) };
-    let (filter, listed) = published(sql, survey, tree).await?;
-    let relation = describe(sql, survey, leaf, listed.as_deref()).await?;
-    Ok(Some((Resolver::default().resolve(server, sql, &relation, None).await?, filter)))
-}
-
-/// The publication's row filters as one condition, and its column list if it has one.
-async fn published(sql: &mut Connection, survey: &Survey, tree: &Tree) -> Outcome<(String, Option<Vec<String>>)> {
-    #[derive(Deserialize)]
-    struct Entry {
-        id: u32,
-        filter: Option<String>,
-        columns: Option<Vec<String>>,
-    }
-    // The entry that counts is a partition's own, or through the root that of its highest published ancestor.
-    let mut leaves: BTreeMap<u32, Vec<u32>> = BTreeMap::new();
-    for leaf in tree.leaves() {
-        let node =
-            if survey.via_root() { tree.upward(leaf).filter(|node| node.is_published()).last() } else { Some(leaf) };
-        if let Some(member) = node.filter(|node| node.schema_member.is_none()).and_then(|node| node.member) {
-            leaves.entry(member).or_default().push(leaf.id);
-        }
-    }
-    let (mut filter, mut columns) = ("true".to_owned(), None);
-    if sql.facts.version >= 15 {
-        let query = "SELECT oid::int8 AS id, pg_get_expr(prqual, prrelid) AS filter,
-                            (SELECT array_agg(attname) FROM pg_attribute
-                             WHERE attrelid = prrelid AND attnum = ANY (prattrs)) AS columns
-                     FROM pg_publication_rel WHERE oid = ANY ($1::oid[])";
-        for entry in sql.query::<Entry>(query, &[&array(leaves.keys())]).await? {
-            if let (Some(condition), Some(leaves)) = (entry.filter, leaves.get(&entry.id)) {
-                filter += &format!(" AND (tableoid <> ALL ('{}') OR ({condition}))", array(leaves));
-            }
-            columns = columns.or(entry.columns);
-        }
-    }
-    Ok((filter, columns))
-}
-
-/// The Relation message that the stream would send.
-async fn describe(sql: &mut Connection, survey: &Survey, leaf: &Node, listed: Option<&[String]>) -> Outcome<Relation> {
-    let query = format!(
-        "SELECT attname AS name, atttypid::int8 AS type_id, atttypmod AS modifier,
-                EXISTS (SELECT FROM pg_index i WHERE {IN_INDEX} AND indimmediate
-                        AND CASE $2 WHEN 'i' THEN indisreplident ELSE indisprimary END) AS identity
-         FROM pg_attribute a
-         WHERE attrelid = $1 AND attnum > 0 AND NOT attisdropped AND (attgenerated = '' OR attgenerated = 's' AND $3)
-         ORDER BY attnum"
-    );
-    let generated = (survey.sends_generated || listed.is_some()).to_string();
-    let mut columns: Vec<Attribute> =
-        sql.query(&query, &[&leaf.id.to_string(), &leaf.identity.to_string(), &generated]).await?;
-    columns.retain(|column| listed.is_none_or(|listed| listed.contains(&column.name)));
-    Ok(Relation { id: leaf.id, name: leaf.name(), full: leaf.identity == 'f', columns })
-}
-
-struct Scan {
-    layout: Layout,
-    order: Vec<SortColumn>,
-    /// For a table read by ctid, the pages of its largest partition.
-    pages: Option<u64>,
-    bookmark: Bookmark,
-    max_rows: usize,
-    rows: Vec<RowBuf>,
-    bytes: usize,
-    parser: Parser,
-}
-
-impl Scan {
-    async fn new(sql: &mut Connection, tree: &Tree, layout: Layout, request: &ChunkRequest) -> Outcome<Self> {
-        #[derive(Deserialize)]
-        struct Size {
-            pages: u64,
-        }
-        let query = "
-            SELECT quote_ident(attname) AS name, format_type(atttypid, atttypmod) AS type_name,
-                   opcnamespace::regnamespace::text AS operators
-            FROM (SELECT * FROM pg_index WHERE indrelid = $1 AND indisvalid AND (indisprimary OR indisreplident)
-                  ORDER BY indisprimary DESC LIMIT 1) i
-            CROSS JOIN unnest(indkey::int2[], indclass::oid[]) WITH ORDINALITY k(number, class, rank)
-            JOIN pg_attribute ON attrelid = indrelid AND attnum = number JOIN pg_opclass o ON o.oid = class
-            ORDER BY rank";
-        let mut order: Vec<SortColumn> = sql.query(query, &[&tree.root.id.to_string()]).await?;
-        let mut meaning = order.iter().map(|column| format!("{} {},", column.name, column.type_name)).collect();
-        let mut pages = None;
-        if order.is_empty() {
-            let query = "SELECT coalesce(max(pg_relation_size(id)), 0) / current_setting('block_size')::int8 AS pages
-                         FROM unnest($1::oid[]) id";
-            pages = Some(sql.one::<Size>(query, &[&array(tree.leaves().map(|leaf| leaf.id))]).await?.pages);
-            meaning = array(tree.leaves().map(|leaf| leaf.file));
-            order.extend([("ctid", "tid"), ("tableoid", "oid")].map(|(name, type_name)| SortColumn {
-                name: name.to_owned(),
-                type_name: type_name.to_owned(),
-                operators: "pg_catalog".to_owned(),
-            }));
-        }
-        let bookmark = match request.after.as_deref().map(serde_json::from_str::<Bookmark>) {
-            None => Bookmark { order: meaning, after: Vec::new() },
-            Some(Ok(bookmark)) if bookmark.order == meaning && bookmark.after.len() == order.len() => bookmark,
-            Some(_) => {
-                let cause = format!("{} was rewritten, or its key changed, while it was being copied", layout.table);
-                return Err(Error::new(ErrorKind::NeedsCopy, cause, "copy the table again from its start").into());
+    let (mut scans, mut bytes) = (Vec::new(), 0);
+    for (id, from) in ids.iter().zip(&names) {
+        let tree = survey.require(*id)?;
+        let ((layout, filter), size) = (layout(server, &mut sql, &survey, tree).await?, size(&mut sql, tree).await?);
+        let (table, width) = (layout.table, RANGE_BYTES as u64 / size.page_bytes);
+        let pages = || {
+            let part =
+                |start: u64| format!("ctid >= '({start},0)' AND ctid < '({},0)'", (start + width).min(size.pages));
+            Route::Parts((0..size.pages).step_by(width as usize).map(part).collect())
+        };
+        let route = match wanted {
+            Wanted::Look(Some(keys)) => Route::by_keys(keys, &table, true, escape_identifier),
+            Wanted::Look(None) => pages(),
+            Wanted::Copy(after) => {
+                let order = order(&mut sql, &table).await?;
+                let after = after.map(|after| Order::resume(order.as_ref(), after, &table.name)).transpose()?;
+                order.map_or_else(pages, |order| Route::Ordered(order, after))
             }
         };
-        let max_rows = request.max_rows.max(1);
-        Ok(Self { layout, order, pages, bookmark, max_rows, rows: Vec::new(), bytes: 0, parser: Parser::default() })
+        bytes += if matches!(wanted, Wanted::Look(Some(_))) { 0 } else { size.bytes };
+        let values = table.columns.iter().map(|column| escape_identifier(&column.name)).collect();
+        let parsing = Parsing(layout.fields, array(relations(tree)));
+        scans.push(Scan { table, parsing, from: from.clone(), values, filter, route });
     }
-
-    fn is_full(&self) -> bool {
-        self.rows.len() >= self.max_rows || self.bytes >= CHUNK_BYTES
-    }
-
-    async fn run(&mut self, sql: &mut Connection, from: &str, filter: &str) -> Outcome<()> {
-        let Some(pages) = self.pages else { return self.read(sql, from, filter).await };
-        // Nothing is indexed by ctid, so the server sorts. Windows of pages keep that small.
-        let page_of = |ctid: &String| ctid.strip_prefix('(')?.split_once(',')?.0.parse::<u64>().ok();
-        let (mut start, mut width) = (self.bookmark.after.first().and_then(page_of).unwrap_or(0), 8);
-        while start < pages && !self.is_full() {
-            let end = pages.min(start + width);
-            self.read(sql, from, &format!("{filter} AND ctid >= '({start},0)' AND ctid < '({end},0)'")).await?;
-            (start, width) = (end, (width * 2).min(512));
+    let join = || {
+        let (server, begin) = (server.clone(), beginning(Some(exported), &names.join(",")));
+        async move {
+            let mut sql = server.connect(super::Purpose::Sql).await.map_err(Fault::into_error)?;
+            sql.execute(Step::Copy, &begin).await.map_err(Fault::into_error)?;
+            Ok(Reader { server, sql, is_leader: false })
         }
-        Ok(())
-    }
-
-    /// The condition for rows after the bookmark, whose values are the parameters.
-    fn beyond_bookmark(&self) -> String {
-        let value = |index: usize, column: &SortColumn| format!("${}::{}", index + 1, column.type_name);
-        let columns = || self.order.iter().enumerate();
-        if self.bookmark.after.is_empty() {
-            return "true".to_owned();
+    };
+    let others = hire(bytes, usize::MAX, join).await?;
+    let view = match wanted {
+        Wanted::Copy(_) => {
+            View { position: head(&mut *server.sql().await?).await?.position, hidden: hidden_ids(snapshot) }
         }
-        if columns().all(|(_, column)| column.operators == "pg_catalog") {
-            let values: Vec<_> = columns().map(|(index, column)| value(index, column)).collect();
-            return format!("({}) > ({})", self.sort_list(), values.join(", "));
+        Wanted::Look(_) => View::default(),
+    };
+    let (tables, may_yield) = (scans.iter().map(|scan| scan.table.clone()).collect(), ids.len() == 1);
+    let leader = Reader { server: server.clone(), sql, is_leader: true };
+    Ok(TableCopy { view, tables, chunks: Box::new(Readers::start(leader, others, scans, may_yield)) })
+}
+
+pub async fn copy(server: &Arc<Server>, request: CopyRequest) -> Outcome<TableCopy> {
+    open(server, &request.tables, Wanted::Copy(request.after.as_deref())).await
+}
+
+pub async fn scan(
+    server: &Arc<Server>,
+    name: &TableName,
+    keys: Option<Keys<'_>>,
+) -> Outcome<Option<(Arc<Table>, Box<dyn Chunks>)>> {
+    let quoted = format!("{}.{}", escape_identifier(&name.schema), escape_identifier(&name.table));
+    let find = format!("SELECT to_regclass({})::oid", escape_literal(&quoted));
+    let Ok(id) = server.sql().await?.execute(Step::Copy, &find).await?.concat().parse() else { return Ok(None) };
+    let TableCopy { mut tables, chunks, .. } = open(server, &[TableId(id)], Wanted::Look(keys)).await?;
+    Ok(tables.pop().map(|table| (table, chunks)))
+}
+
+/// A commit is in the log before it is visible, and keeps its locks until then. So this waits for all who are writing
+/// to the tables now, except those who are known not to have asked for their commit yet.
+async fn outwait_committers(sql: &mut Connection, survey: &Survey) -> Outcome<()> {
+    #[derive(Deserialize)]
+    struct Writer {
+        id: String,
+        pid: Option<i32>,
+        table: String,
+    }
+    let query = "SELECT virtualtransaction AS id, pid, relation::regclass::text AS table
+                 FROM pg_locks LEFT JOIN pg_stat_activity USING (pid)
+                 WHERE granted AND mode = 'RowExclusiveLock' AND relation = ANY ($1::oid[])
+                   AND database = (SELECT oid FROM pg_database WHERE datname = current_database())
+                   AND coalesce(state, '') NOT LIKE 'idle in transaction%'";
+    let (tables, deadline) = (array(survey.trees.values().flat_map(relations)), Instant::now() + WRITERS_DEADLINE);
+    let mut awaited: Vec<Writer> = sql.query(query, &[&tables]).await?;
+    while let Some(Writer { pid, table, .. }) = awaited.first() {
+        if Instant::now() >= deadline {
+            let who = pid.map_or("a prepared transaction".to_owned(), |pid| format!("backend {pid}"));
+            let cause = format!("the copy waits for {who}, which has written to {table} and not finished");
+            let remedy = "wait for it or end it, and check the server's synchronous standbys";
+            return Err(Error::new(ErrorKind::Unavailable, cause, remedy).into());
         }
-        columns().rev().fold("false".to_owned(), |rest, (index, column)| {
-            let compare =
-                |sign| format!("{} OPERATOR({}.{sign}) {}", column.name, column.operators, value(index, column));
-            format!("{} AND ({} OR {rest})", compare(">="), compare(">"))
-        })
+        sleep(Duration::from_millis(10)).await;
+        let still: Vec<Writer> = sql.query(query, &[&tables]).await?;
+        awaited.retain(|writer| still.iter().any(|other| other.id == writer.id));
+    }
+    Ok(())
+}
+
+pub async fn estimate(server: &Server, table: TableId) -> Outcome<u64> {
+    let sql = &mut *server.sql().await?;
+    let survey = Survey::take(server, sql, Some(&[table])).await?;
+    let tree = survey.require(table)?;
+    // The planner scales its statistics by the table's size, and makes a guess where it has none.
+    let query = format!("SELECT * FROM {}", source_of(tree));
+    let explain = format!("SET LOCAL lock_timeout = '2s'; EXPLAIN (FORMAT JSON) {query}");
+    let plan = sql
+        .execute(Step::Copy, &explain)
+        .await
+        .map_err(|fault| fault.about_reading(&tree.root.quoted(), &server.role()))?;
+    let plan: serde_json::Value = serde_json::from_str(&plan.concat()).unwrap_or_default();
+    let has_rows = sql.execute(Step::Copy, &format!("SELECT EXISTS ({query})")).await?.concat() == "t";
+    Ok(if has_rows { plan[0]["Plan"]["Plan Rows"].as_f64().map_or(1, |rows| (rows as u64).max(1)) } else { 0 })
+}
+
+pub async fn locate(server: &Server, keys: Keys<'_>, bookmarks: &[&str]) -> Outcome<Vec<usize>> {
+    let (Some(first), sql, mut places) = (keys.first(), &mut *server.sql().await?, Vec::new()) else {
+        return Ok(vec![]);
+    };
+    for query in Order::locating(order(sql, first.table()).await?.as_ref(), keys, bookmarks)? {
+        places.extend(sql.execute(Step::Query, &query).await?.iter().filter_map(|place| place.parse::<usize>().ok()));
+    }
+    Ok(places)
+}
+
+#[async_trait]
+impl Session for Reader {
+    type Parsing = Parsing;
+
+    async fn read(&mut self, sql: &str, outlet: &mut Outlet<Parsing>) -> Result<()> {
+        let (scan, mut parser) = (outlet.scan.clone(), Parser::default());
+        let patience = std::mem::replace(&mut self.sql.inbox.patience, PATIENCE);
+        self.sql.ask(sql).await?;
+        loop {
+            let take = |values: Values<'_>| {
+                outlet.row.clear();
+                for (field, value) in scan.parsing.0.iter().zip(values) {
+                    match value {
+                        Some(text) => parser.push(&field.shape, text, &mut outlet.row),
+                        None => outlet.row.push(Value::Null),
+                    }
+                }
+                outlet.push()
+            };
+            if !self.sql.take_rows(Step::Copy, take).await.map_err(Fault::into_error)? {
+                self.sql.inbox.patience = patience;
+                return Ok(());
+            }
+            outlet.flush().await?;
+        }
     }
 
-    fn sort_list(&self) -> String {
-        self.order.iter().map(|column| column.name.as_str()).collect::<Vec<_>>().join(", ")
-    }
-
-    async fn read(&mut self, sql: &mut Connection, from: &str, filter: &str) -> Outcome<()> {
-        let order = self.sort_list();
-        let columns: String =
-            self.layout.table.columns.iter().map(|column| format!(", {}", escape_identifier(&column.name))).collect();
-        let declare = format!(
-            "DECLARE chunk NO SCROLL CURSOR FOR SELECT {order}{columns} FROM {from}
-             WHERE {filter} AND {} ORDER BY {order} LIMIT {}",
-            self.beyond_bookmark(),
-            (self.max_rows - self.rows.len()).min(CHUNK_BYTES),
+    async fn is_in_the_way(&mut self, scan: &Scan<Parsing>) -> Result<bool> {
+        let query = format!(
+            "SELECT EXISTS (SELECT FROM pg_locks WHERE NOT granted AND relation = ANY ('{}')
+                              AND pg_backend_pid() = ANY (pg_blocking_pids(pid)))",
+            scan.parsing.1
         );
-        let parameters: Vec<&str> = self.bookmark.after.iter().map(String::as_str).collect();
-        sql.each(Step::Copy, &declare, &parameters, |_| Ok(())).await?;
-        while !self.is_full() {
-            // As many as should still fit, judging by those so far, and at first only a few.
-            let before = self.rows.len();
-            let fitting = (CHUNK_BYTES - self.bytes) / (self.bytes / before.max(1)).max(1) + 1;
-            let count = fitting.min(8 * before + 4);
-            sql.each(Step::Copy, &format!("FETCH {count} FROM chunk"), &[], |values| self.take(values)).await?;
-            if self.rows.len() < before + count {
-                break;
-            }
-        }
-        sql.execute(Step::Copy, "CLOSE chunk").await?;
-        Ok(())
+        Ok(self.sql.execute(Step::Query, &query).await.map_err(Fault::into_error)?.concat() == "t")
     }
 
-    fn take(&mut self, mut values: Values<'_>) -> Result<()> {
-        if self.is_full() {
-            return Ok(());
+    async fn finish(mut self) {
+        match self.sql.execute(Step::Query, "COMMIT").await {
+            Ok(_) if self.is_leader => self.server.keep(self.sql),
+            _ => self.sql.close().await,
         }
-        self.bookmark.after.resize_with(self.order.len(), String::new);
-        for (kept, value) in self.bookmark.after.iter_mut().zip(&mut values) {
-            let not_text = |_| Error::data(format!("a key of {} is not UTF-8", self.layout.table), "exclude the table");
-            str::from_utf8(value.unwrap_or_default()).map_err(not_text)?.clone_into(kept);
-        }
-        let mut row = RowBuf::new();
-        self.bytes += size_of::<RowBuf>();
-        for (field, value) in self.layout.fields.iter().zip(values) {
-            self.bytes += size_of::<u64>() + value.map_or(0, <[u8]>::len);
-            match value {
-                Some(text) => self.parser.push(&field.shape, text, &mut row),
-                None => row.push(Value::Null),
-            }
-        }
-        self.rows.push(row);
-        Ok(())
     }
 }

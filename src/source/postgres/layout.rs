@@ -5,6 +5,7 @@
 //! the defaults of the key's columns.
 
 use std::collections::HashMap;
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -224,8 +225,16 @@ pub fn is_at_or_after(xid: u32, other: u32) -> bool {
     xid.wrapping_sub(other).cast_signed() >= 0
 }
 
-/// Reads a snapshot of the form `xmin:xmax:running,running`, whose ids carry an epoch in their high half.
-fn is_running(snapshot: &str, xid: u32) -> bool {
+/// The transactions that a snapshot does not show. It has the form `xmin:xmax:running,running`, and its ids carry an
+/// epoch in their high half.
+pub fn hidden_ids(snapshot: &str) -> Vec<RangeInclusive<u64>> {
     let mut ids = snapshot.split([':', ',']).skip(1).filter_map(|id| id.parse::<u64>().ok()).map(|id| id as u32);
-    ids.next().is_some_and(|xmax| is_at_or_after(xid, xmax)) || ids.any(|running| running == xid)
+    let later = ids.next().map(u64::from).map(|xmax| (xmax, xmax + (1 << 31) - 1));
+    let wrapped = later.and_then(|(_, last)| Some(0..=last.checked_sub(1 << 32)?));
+    let running = ids.map(|id| id.into()..=id.into());
+    later.map(|(first, last)| first..=last).into_iter().chain(wrapped).chain(running).collect()
+}
+
+fn is_running(snapshot: &str, xid: u32) -> bool {
+    hidden_ids(snapshot).iter().any(|ids| ids.contains(&xid.into()))
 }

@@ -9,6 +9,7 @@ mod capture;
 mod catalog;
 mod copy;
 mod decoder;
+mod description;
 mod feedback;
 mod history;
 mod layout;
@@ -16,6 +17,7 @@ mod leftover;
 mod pace;
 mod partition;
 mod pgoutput;
+mod preflight;
 mod publication;
 mod server;
 mod slot;
@@ -33,8 +35,13 @@ pub use leftover::{Cleanup, Leftover, LeftoverKind, cleanup, leftovers};
 use self::catalog::{Survey, Tree};
 use self::server::Server;
 use self::slot::Slot;
-use super::{Capture, ChangeStream, Chunk, ChunkRequest, Finding, ReadRequest, Source, SourceContext, TableInfo};
-use crate::change::{Position, Table, TableId, Watermark};
+use super::{
+    Capture, ChangeStream, Chunks, CopyRequest, Finding, Intention, Keys, ReadRequest, Readable, Source, SourceContext,
+    TableCopy, TableInfo,
+};
+use crate::advice::Advice;
+use crate::change::{Position, Row, Table, TableId, TableName, Watermark};
+use crate::client::postgres::connect::Purpose;
 use crate::client::postgres::fault::{Fault, Outcome, Step};
 use crate::client::postgres::settings::Settings;
 use crate::client::postgres::wire::Connection;
@@ -100,8 +107,7 @@ impl Source for Postgres {
     async fn layout(&self, table: TableId) -> Result<Option<Arc<Table>>> {
         self.with_sql(async |sql| {
             let survey = Survey::take(&self.server, sql, Some(&[table])).await?;
-            let found = copy::layout(&self.server, sql, &survey, survey.require(table)?).await?;
-            Ok(found.map(|(layout, _)| layout.table))
+            Ok(Some(description::layout(&self.server, sql, &survey, survey.require(table)?).await?.0.table))
         })
         .await
     }
@@ -131,8 +137,20 @@ impl Source for Postgres {
         Ok(Box::new(self.slot.read(request).await.map_err(Fault::into_error)?))
     }
 
-    async fn copy_chunk(&self, request: ChunkRequest) -> Result<Chunk> {
-        copy::copy_chunk(&self.server, request).await.map_err(Fault::into_error)
+    async fn estimate(&self, table: TableId) -> Result<u64> {
+        copy::estimate(&self.server, table).await.map_err(Fault::into_error)
+    }
+
+    async fn copy(&self, request: CopyRequest) -> Result<TableCopy> {
+        copy::copy(&self.server, request).await.map_err(Fault::into_error)
+    }
+
+    async fn locate(&self, keys: &[Row<'_>], bookmarks: &[&str]) -> Result<Vec<usize>> {
+        copy::locate(&self.server, keys, bookmarks).await.map_err(Fault::into_error)
+    }
+
+    async fn check(&self, intention: &Intention<'_>) -> Result<Vec<Advice>> {
+        self.with_sql(async |sql| preflight::check(&self.server, &self.slot, sql, intention).await).await
     }
 
     async fn release(&self, upto: &Watermark) -> Result<()> {
@@ -168,5 +186,12 @@ impl Source for Postgres {
             tracing::warn!(%error, "cannot take leave of PostgreSQL");
         }
         self.server.disconnect().await;
+    }
+}
+
+#[async_trait]
+impl Readable for Postgres {
+    async fn scan(&self, name: &TableName, keys: Option<Keys<'_>>) -> Result<Option<(Arc<Table>, Box<dyn Chunks>)>> {
+        copy::scan(&self.server, name, keys).await.map_err(Fault::into_error)
     }
 }

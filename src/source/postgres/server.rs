@@ -6,7 +6,7 @@ use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use postgres_protocol::escape::escape_literal;
+use postgres_protocol::escape::{escape_identifier, escape_literal};
 
 use super::partition::Lineage;
 use crate::change::Watermark;
@@ -61,6 +61,18 @@ impl Server {
         Ok(Session { server: self, connection: vec![self.connect(Purpose::Sql).await?] })
     }
 
+    pub fn keep(&self, mut connection: Connection) {
+        let mut kept = self.kept.lock();
+        if kept.len() < KEPT_CONNECTIONS && connection.is_usable() {
+            kept.push(connection);
+        }
+    }
+
+    /// Quoted.
+    pub fn role(&self) -> String {
+        escape_identifier(&self.settings.user)
+    }
+
     pub async fn disconnect(&self) {
         let kept = std::mem::take(&mut *self.kept.lock());
         for connection in kept {
@@ -108,6 +120,12 @@ pub struct Session<'a> {
     connection: Vec<Connection>,
 }
 
+impl Session<'_> {
+    pub fn into_connection(mut self) -> Connection {
+        self.connection.swap_remove(0)
+    }
+}
+
 impl Deref for Session<'_> {
     type Target = Connection;
 
@@ -124,10 +142,6 @@ impl DerefMut for Session<'_> {
 
 impl Drop for Session<'_> {
     fn drop(&mut self) {
-        self.connection.retain_mut(Connection::is_usable);
-        let mut kept = self.server.kept.lock();
-        if kept.len() < KEPT_CONNECTIONS {
-            kept.append(&mut self.connection);
-        }
+        self.connection.drain(..).for_each(|connection| self.server.keep(connection));
     }
 }

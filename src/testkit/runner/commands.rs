@@ -143,7 +143,7 @@ impl Runner<'_> {
         let (ids, names): (Vec<_>, Vec<_>) =
             feed.tables.iter().filter_map(|name| self.tables.get(name)).cloned().unzip();
         let mut changefeed = Changefeed::new(&feed.id, "checked://").sink(&self.sink_uri).settings(&feed.settings);
-        changefeed = changefeed.tables(names.iter().map(ToString::to_string));
+        changefeed = changefeed.tables(names.iter().map(ToString::to_string)).snapshot(crate::Snapshot::Never);
         if let Some(ordering) = feed.ordering {
             changefeed = changefeed.ordering(ordering);
         }

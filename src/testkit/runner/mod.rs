@@ -31,7 +31,7 @@ use crate::protocol::{CALL_LIMIT, NodeId};
 use crate::runtime::Runtime;
 use crate::sink::SinkFactory;
 use crate::source::{
-    ChangeStream, ChunkRequest, Event, MemorySource, ReadRequest, Source, SourceContext, SourceFactory,
+    ChangeStream, CopyRequest, Event, MemorySource, ReadRequest, Source, SourceContext, SourceFactory,
 };
 
 /// The longest wait for anything that must happen.
@@ -343,16 +343,14 @@ impl<'a> Runner<'a> {
     }
 
     async fn rows_of(&self, table: TableId) -> Result<Table> {
-        let (mut rows, mut after) = (Table::new(), None);
-        loop {
-            let chunk = self.source.copy_chunk(ChunkRequest { table, after, max_rows: 4096 }).await?;
-            let changes = chunk.blocks.iter().flat_map(|block| block.changes()).map(Seen::from);
-            rows.extend(changes.filter_map(|change| Some((change.key, change.row?))));
-            after = chunk.next;
-            if after.is_none() {
-                return Ok(rows);
-            }
+        let mut copy = self.source.copy(CopyRequest { tables: vec![table], after: None }).await?;
+        let mut rows = Table::new();
+        while let Some(chunk) = copy.chunks.next().await? {
+            rows.extend(
+                chunk.into_block().changes().map(Seen::from).filter_map(|change| Some((change.key, change.row?))),
+            );
         }
+        Ok(rows)
     }
 
     async fn finish(mut self, outcome: &mut Outcome) {

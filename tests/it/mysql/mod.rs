@@ -6,9 +6,9 @@ mod transactions;
 pub mod types;
 
 use tidemill::mysql::MySql;
-use tidemill::{ChunkRequest, Error, Event, ReadRequest, Source, SourceContext, Watermark};
+use tidemill::{Error, Event, ReadRequest, Source, SourceContext, Watermark};
 
-use crate::postgres::reader::{line, lines};
+use crate::postgres::reader::{chunks, lines};
 use crate::support::PATIENCE;
 
 pub const TABLE: &str = "CREATE TABLE t (id int PRIMARY KEY, v int)";
@@ -48,15 +48,8 @@ impl Tap {
     /// A table's rows as `SELECT` gives them, in the form of inserts.
     pub async fn selected(&self, table: &str) -> Vec<String> {
         let tables = self.source.tables().await.unwrap();
-        let (table, mut after) = (tables.iter().find(|it| it.name.table == table).unwrap().id, None);
-        let mut rows = Vec::new();
-        loop {
-            let chunk = self.source.copy_chunk(ChunkRequest { table, after, max_rows: 70 }).await.unwrap();
-            rows.extend(
-                chunk.blocks.iter().flat_map(|it| it.changes()).map(|it| line(it).replacen("read", "insert", 1)),
-            );
-            let Some(next) = chunk.next else { return rows };
-            after = Some(next);
-        }
+        let chunks =
+            chunks(&self.source, tables.iter().find(|it| it.name.table == table).unwrap().id, None).await.unwrap();
+        chunks.into_iter().flat_map(|(rows, _)| rows).map(|row| row.replacen("read", "insert", 1)).collect()
     }
 }

@@ -157,7 +157,10 @@ async fn statements_that_move_rows_stop_only_their_tables(flavor: Flavor) {
         .execute(&format!("{TABLE}; CREATE TABLE u LIKE t; CREATE DATABASE other; CREATE TABLE other.t LIKE t"))
         .await;
     let runtime = Runtime::builder().ephemeral().start().await.unwrap();
-    let mut batches = runtime.subscribe(Changefeed::new("t", server.uri()).tables(["shop.t"])).await.unwrap();
+    let mut batches = runtime
+        .subscribe(Changefeed::new("t", server.uri()).snapshot(tidemill::Snapshot::Never).tables(["shop.t"]))
+        .await
+        .unwrap();
     for (id, table) in [("u", "shop.u"), ("other", "other.t")] {
         runtime.create(Changefeed::new(id, server.uri()).tables([table]).sink("blackhole://")).await.unwrap();
     }

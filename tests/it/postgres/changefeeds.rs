@@ -15,7 +15,7 @@ fn builder(folder: &Path) -> Builder {
 }
 
 fn changefeed(id: &str, db: &Database, table: &str) -> Changefeed {
-    Changefeed::new(id, db.uri()).tables([format!("public.{table}")])
+    Changefeed::new(id, db.uri()).tables([format!("public.{table}")]).snapshot(Snapshot::Never)
 }
 
 /// Takes and acknowledges that many changes.
@@ -131,7 +131,6 @@ async fn a_table_that_changes_behind_our_back_halts_only_its_own_changefeed() {
     let attach = "CREATE TABLE t3 (LIKE t); INSERT INTO t3 VALUES (3); ALTER TABLE t ATTACH PARTITION t3 DEFAULT";
     for (setup, mischief, words) in [
         (TABLE, "ALTER PUBLICATION @ DROP TABLE t; INSERT INTO t VALUES (1); ALTER PUBLICATION @ ADD TABLE t", "entry"),
-        (TABLE, &format!("DROP TABLE t; {TABLE}; INSERT INTO t VALUES (1)"), "recreated"),
         (partitioned, attach, "public.t3"),
         (partitioned, "ALTER TABLE t DETACH PARTITION t1", "public.t1"),
         (partitioned, "TRUNCATE t1", "truncated"),

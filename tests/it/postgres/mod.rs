@@ -2,7 +2,6 @@
 
 mod changefeeds;
 mod connecting;
-mod copying;
 mod history;
 mod objects;
 mod partitions;

@@ -35,7 +35,7 @@ async fn partitions_appear_as_their_root_under_any_publication() {
         let (db, mut feed) = feed(publication).await;
         db.execute("INSERT INTO p VALUES (10, 'a'), (20, 'b'), (30, 'c'); UPDATE p SET id = 11 WHERE id = 20").await;
         let rows = ["read p (*id=10 v='a')", "read p (*id=11 v='b')", "read p (*id=30 v='c')"];
-        assert_eq!(copy(&feed.source, "p", 2).await.concat(), rows);
+        assert_eq!(copy(&feed.source, "p").await, rows);
         db.execute("TRUNCATE p").await;
         let events = feed.events().await;
         let expected = [
@@ -69,7 +69,7 @@ async fn the_copy_and_the_stream_agree_on_row_filters_and_column_lists() {
         db.execute("INSERT INTO p VALUES (10, 'x'), (11, 'x'), (20, 'x'), (21, 'x')").await;
         let expected = |op| rows.iter().map(|row| format!("{op} {row}")).collect::<Vec<_>>();
         assert_eq!(feed.lines().await, expected("insert"));
-        assert_eq!(copy(&feed.source, "p", 1).await.concat(), expected("read"));
+        assert_eq!(copy(&feed.source, "p").await, expected("read"));
     }
 }
 

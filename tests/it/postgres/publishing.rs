@@ -28,7 +28,7 @@ async fn only_the_users_own_logged_tables_are_listed() {
     assert_eq!(names, ["public.child", "public.p", "public.t"]);
     db.execute("INSERT INTO child VALUES (1, 1); UPDATE child SET v = 2").await;
     assert_eq!(feed.lines().await, [""; 0], "a keyless heir is not published with its parent");
-    assert_eq!(copy(&feed.source, "t", 9).await.concat(), [""; 0]);
+    assert_eq!(copy(&feed.source, "t").await, [""; 0]);
 }
 
 #[tokio::test]

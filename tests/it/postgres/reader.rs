@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tidemill::postgres::Postgres;
 use tidemill::{
-    Block, Capture, Change, ChangeStream, ChunkRequest, Error, ErrorKind, Event, Finding, ReadRequest, Row, Source,
+    Block, Capture, Change, ChangeStream, CopyRequest, Error, ErrorKind, Event, Finding, ReadRequest, Row, Source,
     SourceContext, TableId, Value, Watermark,
 };
 
@@ -209,18 +209,24 @@ pub fn show(value: Value<'_>) -> String {
     }
 }
 
-/// Copies a table, and gives each chunk's rows.
-pub async fn copy(source: &Postgres, table: &str, max_rows: usize) -> Vec<Vec<String>> {
-    let (table, mut after, mut chunks) = (table_id(source, table).await, None, Vec::new());
-    loop {
-        let chunk = source.copy_chunk(ChunkRequest { table, after, max_rows }).await.unwrap();
-        chunks.push(chunk.blocks.iter().flat_map(Block::changes).map(line).collect());
-        assert!(chunks.len() < 10_000, "the copy does not end");
-        after = chunk.next;
-        if after.is_none() {
-            return chunks;
-        }
+/// A table's rows, as a copy gives them.
+pub async fn copy(source: &Postgres, table: &str) -> Vec<String> {
+    chunks(source, table_id(source, table).await, None).await.unwrap().into_iter().flat_map(|(rows, _)| rows).collect()
+}
+
+/// Each chunk's rows and bookmark.
+pub async fn chunks(
+    source: &dyn Source,
+    table: TableId,
+    after: Option<&str>,
+) -> tidemill::Result<Vec<(Vec<String>, Option<String>)>> {
+    let mut copy = source.copy(CopyRequest { tables: vec![table], after: after.map(str::to_owned) }).await?;
+    let mut chunks = Vec::new();
+    while let Some(mut chunk) = copy.chunks.next().await? {
+        let bookmark = chunk.bookmark.take();
+        chunks.push((chunk.into_block().changes().map(line).collect(), bookmark));
     }
+    Ok(chunks)
 }
 
 /// Where the database's permanent slot stands.

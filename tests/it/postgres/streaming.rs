@@ -251,7 +251,7 @@ async fn hostile_names_stay_names() {
         let mut feed = Feed::start_on(source, &[table]).await;
         db.execute(&format!(r#"INSERT INTO "a""b'; --\"."{table}" VALUES ({id}, 'v')"#)).await;
         assert_eq!(feed.lines().await, [format!(r#"insert {table} (*select={id} x", 1 --='v')"#)]);
-        assert_eq!(super::reader::copy(&feed.source, table, 1).await.concat().len(), id + 1);
+        assert_eq!(super::reader::copy(&feed.source, table).await.len(), id + 1);
         assert_eq!(feed.source.audit(&[]).await.unwrap(), []);
     }
     assert_eq!(db.column("SELECT pubname FROM pg_publication_tables").await, [r#"p'u"b,\"#]);

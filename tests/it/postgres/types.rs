@@ -139,7 +139,7 @@ async fn every_type_arrives_whole_whatever_the_role_prefers() {
     assert_eq!((&column("hstore").ty, column("hstore").source_type.as_str()), (&Type::Other, "hstore"));
 
     let streamed = [full, nulls].map(|change| line(change).replacen("insert", "read", 1));
-    assert_eq!(copy(&feed.source, "t", 10).await, [streamed]);
+    assert_eq!(copy(&feed.source, "t").await, streamed);
 }
 
 #[tokio::test]

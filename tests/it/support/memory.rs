@@ -108,7 +108,8 @@ impl Recorder {
     /// Registers it under `scheme`, and describes a changefeed of the same name into it.
     pub fn register(&self, builder: Builder, scheme: &str) -> (Builder, Changefeed) {
         let sink = self.clone();
-        let changefeed = Changefeed::new(scheme, "memory://").sink(format!("{scheme}://"));
+        let changefeed =
+            Changefeed::new(scheme, "memory://").snapshot(tidemill::Snapshot::Never).sink(format!("{scheme}://"));
         let factory = move |context: &SinkContext| {
             sink.state.lock().built.extend(context.node);
             Ok(Self { node: context.node, ..sink.clone() })

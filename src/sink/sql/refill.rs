@@ -1,0 +1,115 @@
+//! The start and the end of a table's copy. An empty table is filled in place. Any other keeps its rows while a shadow
+//! is filled, and then takes the shadow's in one transaction, so that its grants, views and foreign keys stay.
+
+use std::collections::BTreeSet;
+
+use super::Sql;
+use super::progress::Claim;
+use super::session::{Engine, Script, Session};
+use super::target::Target;
+use crate::change::{Change, TableName};
+use crate::error::Result;
+
+pub(super) async fn has_rows(session: &mut dyn Session, target: &Target) -> Result<bool> {
+    Ok(!session.query(&format!("SELECT 1 FROM {} LIMIT 1", target.only)).await?.is_empty())
+}
+
+impl Sql {
+    /// The start of the transaction that writes a change to a whole table.
+    fn fenced(&self, engine: Engine, change: Change<'_>, claim: &Claim) -> Script {
+        let mut script = Script::of(["BEGIN"]);
+        self.progress.advance(&mut script, engine, claim, &BTreeSet::from([change.table().id]), change.version());
+        script
+    }
+
+    /// Runs and commits it. Until the progress is seen to be ours, nothing else is done.
+    async fn carry_out(
+        &self,
+        session: &mut dyn Session,
+        change: Change<'_>,
+        claim: &Claim,
+        work: Script,
+    ) -> Result<()> {
+        for script in [self.fenced(session.engine(), change, claim), work, Script::of(["COMMIT"])] {
+            session
+                .run(&script)
+                .await
+                .map_err(|failure| failure.error.about(&format!("the copy of {}", change.table())))?;
+        }
+        Ok(self.renew(change.table().id))
+    }
+
+    async fn patient_session(&self) -> Result<Box<dyn Session>> {
+        let mut session = self.session().await?;
+        session.relax(true).await.map(|()| session)
+    }
+
+    async fn release(&self, mut session: Box<dyn Session>) -> Result<()> {
+        session.relax(false).await.map(|()| self.keep(session))
+    }
+
+    pub(super) async fn begin_copy(&self, change: Change<'_>, claim: &Claim) -> Result<()> {
+        let (table, target) = (change.table(), self.resolve(change.table(), true).await?);
+        let (mut session, engine) = (self.patient_session().await?, target.engine);
+        let earlier = self.progress.shadow(&mut *session, table.id).await?;
+        // Rows from two views may collide in another unique key, until the changes between the views have come.
+        let is_in_place = earlier == Some(None) || target.are_independent && !has_rows(&mut *session, &target).await?;
+        let (shadow, mut work) = (self.progress.shadow_name(table.id, claim), Script::default());
+        if is_in_place {
+            target.statements(&mut work).clear();
+        } else {
+            make_shadow(&mut *session, &target, &shadow).await?;
+            work.add(format_args!("DELETE FROM {}", engine.quote_table(&shadow)));
+        }
+        self.progress.set_shadow(&mut work, engine, table.id, Some((!is_in_place).then_some(&shadow)));
+        self.carry_out(&mut *session, change, claim, work).await?;
+        if earlier.flatten().is_some() {
+            self.progress.drop_shadows(&mut *session, Some(table.id), &shadow.table).await?;
+        }
+        self.release(session).await
+    }
+
+    pub(super) async fn end_copy(&self, change: Change<'_>, claim: &Claim) -> Result<()> {
+        let (table, target) = (change.table(), self.resolve(change.table(), false).await?);
+        let (mut session, engine) = (self.patient_session().await?, target.engine);
+        let (shadow, mut work) = (self.progress.shadow(&mut *session, table.id).await?.flatten(), Script::default());
+        let filled = shadow.as_ref().map_or(target.only.clone(), |shadow| engine.quote_table(shadow));
+        self.make_ready(&mut *session, table, &target, &filled).await?;
+        if shadow.is_some() {
+            target.statements(&mut work).clear();
+            work.add(format_args!(
+                "{}SELECT {} FROM {filled}",
+                target.insert_head(&[]),
+                Target::names(target.places())
+            ));
+        }
+        self.progress.set_shadow(&mut work, engine, table.id, None);
+        self.carry_out(&mut *session, change, claim, work).await?;
+        if shadow.is_some() {
+            let below = self.progress.shadow_name(table.id, claim).table + "_";
+            self.progress.drop_shadows(&mut *session, Some(table.id), &below).await?;
+        }
+        self.release(session).await
+    }
+}
+
+async fn make_shadow(session: &mut dyn Session, target: &Target, name: &TableName) -> Result<()> {
+    if session.describe(name).await?.is_some() {
+        return Ok(());
+    }
+    let (shadow, key) = (target.engine.quote_table(name), Target::names(target.places().filter(|place| place.is_key)));
+    let rows = format!("SELECT {} FROM {} LIMIT 0", Target::names(target.places()), target.only);
+    let script = match (target.engine, target.has_key) {
+        (Engine::Postgres, true) => {
+            format!("CREATE TABLE {shadow} AS {rows}; ALTER TABLE {shadow} ADD PRIMARY KEY ({key})")
+        }
+        (Engine::Postgres, false) => format!("CREATE TABLE {shadow} AS {rows}"),
+        (_, true) => format!("CREATE TABLE {shadow} (PRIMARY KEY ({key})) ENGINE = InnoDB {rows}"),
+        (_, false) => format!("CREATE TABLE {shadow} ENGINE = InnoDB {rows}"),
+    };
+    session
+        .query(&script)
+        .await
+        .map(drop)
+        .map_err(|error| error.about(&format!("cannot make a shadow of {}", target.name)))
+}
