@@ -106,10 +106,19 @@ impl Server {
     /// Each table's name, count of rows and checksum.
     pub fn fingerprint(&self) -> Result<String> {
         let query = |table: &String| match self.engine {
-            Engine::Postgres => format!("SELECT '{table}', count(*), sum(hashtextextended(t::text, 0)) FROM {table} t"),
-            Engine::MySql => format!("SELECT count(*) FROM {table}; CHECKSUM TABLE {table}"),
+            Engine::Postgres => {
+                Ok(format!("SELECT '{table}', count(*), sum(hashtextextended(t::text, 0)) FROM {table} t"))
+            }
+            // CHECKSUM TABLE would also depend on which columns may be NULL.
+            Engine::MySql => {
+                let columns = self.sql(&format!(
+                    "SELECT group_concat(column_name ORDER BY 1) FROM information_schema.columns
+                    WHERE table_schema = database() AND table_name = '{table}'"
+                ))?;
+                Ok(format!("SELECT '{table}', count(*), sum(crc32(concat_ws('|', {columns}))) FROM {table}"))
+            }
         };
-        self.sql(&Vec::from_iter(self.tables()?.iter().map(query)).join(";"))
+        self.sql(&self.tables()?.iter().map(query).collect::<Result<Vec<_>>>()?.join(";"))
     }
 
     /// Writes each table's rows to a file, for `load`.

@@ -177,6 +177,10 @@ impl Packer {
         self.bytes.len()
     }
 
+    pub fn reserve(&mut self, bytes: usize) {
+        self.bytes.reserve(bytes);
+    }
+
     #[inline]
     pub fn push(&mut self, change: Change<'_>) {
         let table = self.index_of(change.table);

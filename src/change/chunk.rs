@@ -55,6 +55,9 @@ impl Chunk {
     #[inline]
     pub fn push(&mut self, row: &RowBuf) -> Result<()> {
         check_rows(Op::Read, &self.table, None, Some(row))?;
+        if self.is_empty() {
+            self.rows.reserve(CHUNK_BYTES + 2 * row.bytes.len() + 128);
+        }
         self.rows.push(Change { table: &self.table, entry: Entry { after: Some(&row.bytes), ..bare(Op::Read) } });
         Ok(())
     }

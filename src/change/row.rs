@@ -61,6 +61,12 @@ impl<'a> Row<'a> {
         self.cells().find(|(found, ..)| *found == index)?.2.value()
     }
 
+    /// The bytes that the whole row takes in its block.
+    #[cfg(any(feature = "postgres", feature = "mysql"))]
+    pub(crate) fn encoded_len(&self) -> usize {
+        self.cells.0.len()
+    }
+
     /// Bytes that are equal exactly when the values are.
     pub(crate) fn fingerprint(&self) -> Vec<u8> {
         self.cells().flat_map(|(_, _, cell)| cell.0).copied().collect()

@@ -15,7 +15,7 @@ use super::coordinator::Hub;
 use super::preflight::{Addition, Findings};
 use super::sources::SourceState;
 use crate::actor::within;
-use crate::advice::{self, Severity};
+use crate::advice::{self, Advice, Severity};
 use crate::change::{Position, TableId, View, Watermark};
 use crate::config::{Definition, Request};
 use crate::error::{Class, Error, ErrorKind, Result};
@@ -57,6 +57,10 @@ impl Hub {
             self.conclude(&record, Intent::Failed(error.clone())).await;
             self.publish(id);
         }
+        let is_told = |it: &&Advice| it.severity == Severity::Risk && stored.is_none();
+        for risk in findings.advice.iter().filter(is_told) {
+            tracing::warn!(changefeed = id, "{}", risk.finding);
+        }
         admitted.and(started)
     }
 
@@ -76,11 +80,6 @@ impl Hub {
                 outcome = found.fit.prepare(&*sink, &found.expected).await;
             }
             within(CALL_LIMIT, "sink", sink.close().map(Ok)).await?;
-        }
-        for risk in
-            found.advice.iter().filter(|it| it.severity == Severity::Risk && stored.is_none() && outcome.is_ok())
-        {
-            tracing::warn!(changefeed = request.definition.id, "{}", risk.finding);
         }
         outcome.map(|()| (incarnation, found))
     }

@@ -36,12 +36,14 @@ pub(super) struct Courier {
     calls: RefCell<BTreeMap<u64, oneshot::Sender<States>>>,
     /// Calls into the sink for one span must not overlap.
     turn: tokio::sync::Mutex<()>,
+    /// Twice the changefeed's, so that one load is written while another commits.
     quota: Budget,
 }
 
 impl Courier {
     pub fn new(post: Arc<Post>, lease: Arc<Lease>, env: Env, dispatcher: Address<ToDispatcher>) -> Rc<Self> {
-        let (quota, opened) = (Budget::new(post.plan.memory_quota), RefCell::new((lease, Arc::default())));
+        let (quota, opened) =
+            (Budget::new(post.plan.memory_quota.saturating_mul(2)), RefCell::new((lease, Arc::default())));
         let (has_progressed, calls, turn) = Default::default();
         Rc::new(Self { post, env, dispatcher, opened, has_progressed, calls, turn, quota })
     }

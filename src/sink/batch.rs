@@ -89,12 +89,6 @@ impl Batch {
         self.fence.admit(self.lease.epoch, || ()).is_none()
     }
 
-    /// How many changes each of its blocks has. A copy can be resumed after any block.
-    #[cfg(any(feature = "postgres", feature = "mysql"))]
-    pub(crate) fn block_lengths(&self) -> impl Iterator<Item = usize> {
-        self.blocks.iter().map(|block| block.outline().count)
-    }
-
     /// Passes the batch on, unless a later writer has opened the span. That writer waits until `pass` has returned.
     pub(crate) fn unless_fenced(self, pass: impl FnOnce(Self)) {
         self.fence.clone().admit(self.lease.epoch, || pass(self));

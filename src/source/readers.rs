@@ -12,10 +12,11 @@ use async_trait::async_trait;
 use tokio::runtime::Handle;
 use tokio::sync::{Mutex, mpsc, oneshot};
 use tokio::task::JoinSet;
+use tokio::time::Instant;
 
 use super::Chunks;
 use super::scan::{Route, Scan};
-use crate::change::{Chunk, RowBuf};
+use crate::change::{Chunk, RowBuf, Value};
 use crate::error::{Error, ErrorKind, Result};
 
 /// A table of fewer bytes does not repay further connections.
@@ -24,6 +25,7 @@ pub(super) const RANGE_BYTES: usize = 2 << 20;
 /// Room for a range and a half.
 const CHUNKS_AHEAD: usize = 24;
 const FIRST_RANGE_ROWS: usize = 2_000;
+const GUESSED_RANGES: usize = 8;
 const LOOK_BEHIND: Duration = Duration::from_secs(1);
 /// How long a session waits for the server, and the server for it.
 pub(super) const PATIENCE: Duration = Duration::from_secs(900);
@@ -162,7 +164,7 @@ impl Readers {
             threads.push((thread.handle.spawn(work), thread));
         }
         let jobs = (!threads.is_empty()).then_some(jobs);
-        let mut leader = Leader { session: leader, ranges, jobs, may_yield };
+        let mut leader = Leader { session: leader, ranges, jobs, may_yield, looked: Instant::now() };
         let mut task = JoinSet::new();
         task.spawn(async move {
             for scan in scans {
@@ -185,6 +187,8 @@ struct Leader<S: Session> {
     /// None if it reads alone.
     jobs: Option<mpsc::Sender<Job<S::Parsing>>>,
     may_yield: bool,
+    /// When it last asked whether it is in the way.
+    looked: Instant,
 }
 
 impl<S: Session> Leader<S> {
@@ -199,27 +203,36 @@ impl<S: Session> Leader<S> {
                 return Ok(());
             }
         };
-        let mut looked = tokio::time::Instant::now();
+        let (mut number, mut last_width) = (None, 0_i64);
         loop {
             let rows = match chunk_rows.load(Relaxed) {
                 0 => FIRST_RANGE_ROWS,
                 rows => rows * CHUNKS_AHEAD * 2 / 3,
             };
             let [range, end] = scan.range(order, after.as_deref(), rows);
-            while self.may_yield && looked.elapsed() >= LOOK_BEHIND || !self.has_room().await {
-                looked = tokio::time::Instant::now();
-                if self.may_yield && self.session.is_in_the_way(&scan).await? {
-                    let cause = format!("the copy has made way for a schema change of {}", scan.table);
-                    return Err(Error::new(ErrorKind::Unavailable, cause, "none is needed"));
-                }
-            }
             self.assign(range, &scan, &chunk_rows).await?;
             let (mut outlet, _unread) = Outlet::new(&scan, &Arc::default());
             self.session.read(&end, &mut outlet).await?;
             if outlet.row == RowBuf::new() {
                 return Ok(());
             }
-            after = Some(order.literals(outlet.row.as_row(&scan.table))?);
+            let last = outlet.row.as_row(&scan.table);
+            after = Some(order.literals(last)?);
+
+            // Finding the end of a range costs a pass over its keys. Numbers tend to go on as densely as they have.
+            let mut key = last.key_columns().iter();
+            let (Some((_, Value::Int(end))), None) = (key.next(), key.next()) else { continue };
+            let Some(width) = number.replace(end).and_then(|start| end.checked_sub(start)) else { continue };
+            let is_steady = std::mem::replace(&mut last_width, width).abs_diff(width) <= width.unsigned_abs() / 4;
+            for _ in 0..if is_steady { GUESSED_RANGES } else { 0 } {
+                let Some((start, end)) = number.and_then(|start| Some((start, start.checked_add(width)?))) else {
+                    break;
+                };
+                let name = &order.columns[0].quoted;
+                let range = format!("{} ORDER BY {name}", scan.query(&format!("{name} > {start} AND {name} <= {end}")));
+                self.assign(range, &scan, &chunk_rows).await?;
+                (number, after) = (Some(end), Some(vec![end.to_string()]));
+            }
         }
     }
 
@@ -229,6 +242,16 @@ impl<S: Session> Leader<S> {
     }
 
     async fn assign(&mut self, sql: String, scan: &Arc<Scan<S::Parsing>>, chunk_rows: &Arc<AtomicUsize>) -> Result<()> {
+        while self.may_yield
+            && matches!(scan.route, Route::Ordered(..))
+            && (self.looked.elapsed() >= LOOK_BEHIND || !self.has_room().await)
+        {
+            if self.session.is_in_the_way(scan).await? {
+                let cause = format!("the copy has made way for a schema change of {}", scan.table);
+                return Err(Error::new(ErrorKind::Unavailable, cause, "none is needed"));
+            }
+            self.looked = Instant::now();
+        }
         let (outlet, pieces) = Outlet::new(scan, chunk_rows);
         self.ranges.send(Some(pieces)).await.map_err(|_| cut_short())?;
         match &self.jobs {

@@ -212,7 +212,8 @@ async fn an_ephemeral_run_pins_nothing_however_it_ends() {
 async fn an_idle_table_beside_busy_ones_pins_no_wal() {
     let server = PrivateServer::start(&[]).await;
     let (bench, other) = (Bench::on(server.database().await).await, server.database().await);
-    let run = Process::start(bench.run(&["--data-dir", "data", "--tables", "public.t"])).ready().await;
+    let run =
+        Process::start(bench.run(&["--data-dir", "data", "--tables", "public.t", "--snapshot", "never"])).ready().await;
     for database in [&bench.database, &other] {
         database.execute("CREATE TABLE busy AS SELECT g, repeat('x', 500) FROM generate_series(1, 40000) g").await;
         bench.wait_until_no_wal_is_pinned().await;
@@ -304,7 +305,7 @@ async fn a_transaction_larger_than_memory_and_disk_passes_in_flat_memory() {
     let server = PrivateServer::start(&[]).await;
     let bench = Bench::on(server.database().await).await;
     let (mut output, input) = std::io::pipe().unwrap();
-    let args = ["--data-dir", "data", "--memory-budget", "4MiB", "--disk-cap", "16MiB"];
+    let args = ["--data-dir", "data", "--memory-budget", "4MiB", "--disk-cap", "16MiB", "--snapshot", "never"];
     let run = Process::start_into(bench.run(&args), input).ready().await;
     let store = bench.folder.path().join("data/store");
 
@@ -340,9 +341,9 @@ async fn a_transaction_larger_than_memory_and_disk_passes_in_flat_memory() {
 async fn a_run_that_fails_as_it_is_stopped_says_so() {
     let bench = Bench::new().await;
     let process = Process::start(bench.run(&["--data-dir", "data"])).ready().await;
-    bench.database.execute("CREATE TABLE later (id int PRIMARY KEY)").await;
+    bench.database.execute(&format!("ALTER PUBLICATION {} DROP TABLE t", bench.database.publications().await[0])).await;
     let ended = process.signal(libc::SIGTERM).await;
-    assert!(ended.status.code() == Some(1) && ended.stderr.contains("error: public.later matches"), "{ended:?}");
+    assert!(ended.status.code() == Some(1) && ended.stderr.contains("error: publication"), "{ended:?}");
     assert_refused(&bench.catch_up(&["--start-position", "0/1"]).await, &["resumes from its checkpoint"]);
     bench.source("cleanup", &[]).await.succeeded();
 }

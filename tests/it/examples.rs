@@ -13,6 +13,8 @@ async fn the_custom_sink_writes_its_file() {
     let ended = Process::run(example("custom_sink", &[file.to_str().unwrap()])).await.succeeded();
     assert_eq!(ended.stdout, "delivered up to 0/2\n");
     let expected = [
+        "0000000000000000-10000000 reset shop.orders null",
+        "0000000000000000-10000001 read_done shop.orders null",
         r#"0000000000000001-00000000 insert shop.orders {"id":1,"item":"rope"}"#,
         r#"0000000000000001-00000001 insert shop.orders {"id":2,"item":"sail"}"#,
         "0000000000000002-00000000 delete shop.orders null",

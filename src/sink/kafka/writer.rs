@@ -119,8 +119,8 @@ impl Writer {
         }
         let mut has_key = self.encoder.key(event, route.qualified, &mut self.key);
         let is_about_table = event.before().is_none() && event.after().is_none();
-        if is_about_table && route.topic.is_compacted {
-            let key = serde_json::json!({"op": event.op().as_str(), "table": event.table().to_string()});
+        if is_about_table && !has_key && route.topic.is_compacted {
+            let key = serde_json::json!({"__op": event.op().as_str(), "__table": event.table().to_string()});
             (self.key, has_key) = (key.to_string().into_bytes(), true);
         }
         let headers = self.key_change_headers(change, event, &route);

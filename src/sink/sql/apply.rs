@@ -13,7 +13,7 @@ use super::cutover::follow_inserts;
 use super::fold::{Fold, is_complete, single};
 use super::progress::Claim;
 use super::session::{Failure, Reason, Script, Session};
-use super::target::Target;
+use super::target::{KeyState, Target};
 use crate::change::{Change, Op, Span, TableId};
 use crate::codec::write_value;
 use crate::error::{Error, ErrorKind, Result};
@@ -36,7 +36,11 @@ impl<'a> Work<'a> {
     pub async fn runs(&self) -> Result<Vec<(Arc<Target>, &'a [Change<'a>])>> {
         let mut runs = Vec::new();
         for run in self.changes.chunk_by(|a, b| Arc::ptr_eq(a.layout(), b.layout())) {
-            let target = self.sink.target_of(run[0]).await?;
+            let mut target = self.sink.target_of(run[0]).await?;
+            if target.key == KeyState::Owed && run[0].op() != Op::Read {
+                self.sink.add_key(run[0].table(), &target).await?;
+                target = self.sink.target_of(run[0]).await?;
+            }
             if !target.is_divisible && !self.span.is_whole() {
                 let cause = format!("{} is split among writers, and its rows now depend on one another", target.name);
                 return Err(Error::new(ErrorKind::Prerequisite, cause, "set sink.ordering = \"table\", and resume"));
@@ -97,6 +101,10 @@ impl<'a> Work<'a> {
         for (target, run) in runs {
             let (table, new) = (run[0].table(), || Fold::new(target.clone()));
             let mut rest = *run;
+            if run[0].op() == Op::Read {
+                let rows = Vec::from_iter(std::mem::take(&mut rest).iter().filter_map(Change::after));
+                target.statements(&mut script).insert_all(&rows)?;
+            }
             if std::mem::replace(&mut was_watched, target.is_watched) || target.is_watched {
                 folds.values_mut().try_for_each(|fold| fold.flush(&mut script))?;
             }

@@ -16,6 +16,7 @@ impl Target {
     /// Inserts the rows. False if they must go into an `INSERT`.
     pub fn load(&self, rows: &[Row<'_>], script: &mut Script) -> Result<bool> {
         let (start, table, names) = (script.data.len(), &self.quoted, Self::names(self.places()));
+        script.data.reserve(rows.iter().map(|row| row.encoded_len()).sum::<usize>() * 9 / 8);
         match self.load_charset.filter(|_| script.may_load && rows.len() >= ROWS_TO_LOAD) {
             _ if self.engine == Engine::Postgres && self.binary_rows(rows, &mut script.data).is_some() => {
                 script.write(format_args!("COPY {table} ({names}) FROM STDIN (FORMAT binary)"));

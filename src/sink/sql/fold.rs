@@ -42,7 +42,7 @@ impl<'a> Fold<'a> {
     pub fn add(&mut self, change: Change<'a>, script: &mut Script) -> Result<()> {
         let folding = self.target.folding;
         match (change.op(), change.before(), change.after()) {
-            (Op::Insert | Op::Read, _, Some(row)) => self.insert(row),
+            (Op::Insert, _, Some(row)) => self.insert(row),
             (Op::Delete, Some(old), _) if folding != Folding::None => self.delete(old),
             (Op::Update, old, Some(row)) if folding != Folding::None && is_complete(row) => {
                 match old.filter(|_| change.changes_key()) {

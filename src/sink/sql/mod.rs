@@ -30,6 +30,7 @@ use std::time::{Duration, Instant};
 
 use apply::Work;
 use async_trait::async_trait;
+use lanes::Loading;
 use parking_lot::Mutex;
 use progress::{Claim, Progress};
 pub(crate) use repair::Mend;
@@ -75,7 +76,20 @@ fn missing(table: &Table) -> Error {
 }
 
 /// A database as a [`Sink`].
-pub struct Sql {
+#[derive(Clone)]
+pub struct Sql(Arc<Shared>);
+
+impl std::ops::Deref for Sql {
+    type Target = Shared;
+
+    fn deref(&self) -> &Shared {
+        &self.0
+    }
+}
+
+/// What a [`Sql`] shares with its tasks.
+#[doc(hidden)]
+pub struct Shared {
     context: SinkContext,
     database: Box<dyn Database>,
     progress: Progress,
@@ -95,7 +109,8 @@ pub struct Sql {
 }
 
 struct Opened {
-    claim: Claim,
+    claim: Arc<Claim>,
+    loading: Loading,
     unfinished: Option<Unfinished>,
 }
 
@@ -114,7 +129,7 @@ impl Sql {
             let cause = "sink.protocol, and a dispatcher's topic and partition, mean nothing to a database";
             return Err(Error::config(cause, "remove them; target-schema and target-table rename a table"));
         }
-        Ok(Self {
+        Ok(Self(Arc::new(Shared {
             context: context.clone(),
             database: Box::new(database),
             progress: Progress::new(context),
@@ -126,7 +141,7 @@ impl Sql {
             targets: Mutex::default(),
             renewals: Mutex::default(),
             followers: Mutex::default(),
-        })
+        })))
     }
 
     async fn session(&self) -> Result<Box<dyn Session>> {
@@ -212,18 +227,14 @@ impl Sql {
     }
 
     /// Commits the whole transactions among the changes, and leaves the start of a further one open.
-    async fn deliver(&self, batch: &Batch, Opened { claim, mut unfinished }: Opened) -> Result<Opened> {
+    async fn deliver(&self, batch: &Batch, Opened { claim, loading, mut unfinished }: Opened) -> Result<Opened> {
         let (changes, complete): (Vec<_>, _) = (batch.source_changes().collect(), batch.watermark().position);
         let (whole, rest) = changes.split_at(changes.partition_point(|change| change.position() <= complete));
         let _turn = self.writers.acquire().await;
         let work = |changes, is_begun| Work { sink: self, claim: &claim, span: &batch.lease().span, changes, is_begun };
 
         let ended = unfinished.take_if(|open| open.position <= complete);
-        let whole = match whole.first().map(Change::op) {
-            _ if ended.is_some() => whole,
-            Some(Op::Read) => work(whole, false).spread_copy(batch).await?,
-            _ => work(whole, false).spread_inserts().await?,
-        };
+        let whole = if ended.is_some() { whole } else { work(whole, false).spread().await? };
         if ended.is_some() || !whole.is_empty() {
             let (mut session, is_begun) = match ended {
                 Some(open) => (open.session, true),
@@ -243,7 +254,7 @@ impl Sql {
                 None => self.commit(session).await?,
             }
         }
-        Ok(Opened { claim, unfinished })
+        Ok(Opened { claim, loading, unfinished })
     }
 
     /// It is sent only once the progress is locked and every statement has been seen to succeed.
@@ -292,13 +303,20 @@ impl Sink for Sql {
         let mut session = self.blame(self.session().await)?;
         let taken = self.progress.take(&mut *session, lease).await;
         let (claim, held) = self.finish(session, taken)?;
-        self.spans.lock().insert(lease.span.id, Opened { claim, unfinished: None });
+        self.spans
+            .lock()
+            .insert(lease.span.id, Opened { claim: Arc::new(claim), loading: Loading::default(), unfinished: None });
         Ok(held)
     }
 
     async fn write(&self, batch: Batch) -> Result<()> {
         let span = batch.lease().span.id;
-        let opened = self.spans.lock().remove(&span).ok_or_else(progress::fenced)?;
+        let mut opened = self.spans.lock().remove(&span).ok_or_else(progress::fenced)?;
+        if batch.source_changes().next().is_some_and(|first| first.op() == Op::Read) {
+            opened.loading.add(self, &opened.claim, batch).await;
+            self.spans.lock().insert(span, opened);
+            return Ok(());
+        }
         let first = batch.source_changes().next();
         let opened = self.blame(match first.map(|change| (change.op(), change)) {
             Some((Op::Reset, change)) => self.begin_copy(change, &opened.claim).await.map(|()| opened),

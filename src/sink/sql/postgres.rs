@@ -13,14 +13,14 @@ use serde::Deserialize;
 
 use super::binary::Wire;
 use super::quirk::Quirk;
-use super::session::{Database, Engine, Failure, LONG_LIMIT, MAKER, Payload, Reason, Script, Session};
-use super::target::{Described, Kind, Slot};
+use super::session::{Database, Engine, Failure, LONG_LIMIT, MAKER, MAKER_OWES_KEY, Payload, Reason, Script, Session};
+use super::target::{Described, KeyState, Kind, Slot};
 use super::{WRITE_TIMEOUT, cascade, cutover};
 use crate::change::{Column, Table, TableName, Type};
 use crate::client::postgres::connect::{Purpose, connect};
 use crate::client::postgres::fault::{Fault, Step, state};
 use crate::client::postgres::settings::Settings;
-use crate::client::postgres::wire::{BINARY, Connection, Values, statement};
+use crate::client::postgres::wire::{BINARY, Connection, Outbox, Values, statement};
 use crate::error::{Error, ErrorKind, Result};
 use crate::sink::SinkContext;
 
@@ -77,12 +77,8 @@ impl Link {
         data: &[u8],
         mut hear: impl FnMut(u8, &[u8]),
     ) -> Result<(), Failure> {
-        let (mut bytes, mut pending) = (BytesMut::with_capacity(data.len() + 4096), 0);
-        for (sql, payload) in requests {
-            let unsendable = |why| Error::data(format!("a statement cannot be sent: {why}"), "exclude the table");
-            request(sql, payload, data, &mut bytes).map_err(unsendable)?;
-            pending += 1;
-        }
+        let requests = Vec::from_iter(requests);
+        let mut pending = requests.len();
         let Connection { inbox, outbox, settings, .. } = &mut self.connection;
         let mut fault = None;
         let listen = async {
@@ -96,7 +92,7 @@ impl Link {
             }
             Ok(())
         };
-        let outcome = tokio::try_join!(outbox.write(&bytes), listen);
+        let outcome = tokio::try_join!(send(outbox, &requests, data), listen);
         match fault {
             Some(fault) => Err(Failure {
                 reason: if fault.is(state::LOCK_TIMEOUT) { Reason::Locked } else { Reason::Other },
@@ -108,19 +104,30 @@ impl Link {
     }
 }
 
-fn request(sql: &str, payload: Option<&Payload>, data: &[u8], out: &mut BytesMut) -> io::Result<()> {
-    match payload {
-        None => frontend::query(sql, out),
-        // After an error the server drops the rows unread.
-        Some(Payload::Rows(rows)) => {
-            frontend::query(sql, out)?;
-            for piece in data[rows.clone()].chunks(COPY_MESSAGE_BYTES) {
-                frontend::CopyData::new(piece)?.write(out);
+async fn send(outbox: &mut Outbox, requests: &[(&str, Option<&Payload>)], data: &[u8]) -> Result<()> {
+    let unsendable = |why: io::Error| Error::config(format!("a statement cannot be sent: {why}"), "exclude the table");
+    let mut out = BytesMut::new();
+    for (sql, payload) in requests {
+        match payload {
+            None => frontend::query(sql, &mut out).map_err(unsendable)?,
+            // After an error the server drops the rows unread.
+            Some(Payload::Rows(rows)) => {
+                frontend::query(sql, &mut out).map_err(unsendable)?;
+                for piece in data[rows.clone()].chunks(COPY_MESSAGE_BYTES) {
+                    frontend::CopyData::new(piece).map_err(unsendable)?.write(&mut out);
+                    if out.len() >= COPY_MESSAGE_BYTES {
+                        outbox.write(&out).await?;
+                        out.clear();
+                    }
+                }
+                frontend::copy_done(&mut out);
             }
-            Ok(frontend::copy_done(out))
+            Some(Payload::Parameters(values)) => {
+                statement(sql, BINARY, values.iter().map(|it| &data[it.clone()]), &mut out).map_err(unsendable)?
+            }
         }
-        Some(Payload::Parameters(values)) => statement(sql, BINARY, values.iter().map(|it| &data[it.clone()]), out),
     }
+    outbox.write(&out).await
 }
 
 #[derive(Deserialize)]
@@ -129,6 +136,7 @@ struct Relation {
     is_logged: bool,
     has_heirs: bool,
     comment: Option<String>,
+    removable_key: Option<String>,
     columns: Vec<Attribute>,
     unique: Vec<Vec<String>>,
     /// The first that fires in an ordinary session, foreign keys included, and whether any fires for a replica.
@@ -158,6 +166,9 @@ struct Attribute {
 const DESCRIPTION: &str = "
     SELECT relkind AS kind, relpersistence = 'p' AS is_logged, relkind = 'r' AND relhassubclass AS has_heirs,
            obj_description(c.oid, 'pg_class') AS comment,
+           (SELECT conname FROM pg_constraint k WHERE conrelid = c.oid AND contype = 'p' AND pg_has_role(relowner, 'USAGE')
+              AND NOT EXISTS (SELECT FROM pg_depend WHERE refobjid IN (k.oid, conindid) AND deptype = 'n')
+              AND NOT EXISTS (SELECT FROM pg_publication)) AS removable_key,
            ARRAY(SELECT json_build_object(
                      'name', attname, 'declared', format_type(atttypid, atttypmod), 'is_nullable', NOT attnotnull,
                      'has_default', atthasdef OR attidentity <> '', 'is_generated', attgenerated <> '',
@@ -339,13 +350,19 @@ impl Session for Link {
             ),
             None => None,
         };
+        let key = match (found.comment.as_deref(), found.removable_key) {
+            (Some(MAKER_OWES_KEY), None) => KeyState::Owed,
+            (Some(MAKER), Some(name)) => KeyState::Removable(name),
+            _ => KeyState::Fixed,
+        };
         let slots = found.columns.into_iter().map(Attribute::slot).collect();
         Ok(Some(Described {
             slots,
             unique: found.unique,
             is_watched: found.is_watched,
             has_heirs: found.has_heirs,
-            is_ours: found.comment.as_deref() == Some(MAKER),
+            is_ours: found.comment.is_some_and(|comment| comment.starts_with(MAKER)),
+            key,
             load_charset: None,
             obstacle,
         }))

@@ -5,9 +5,9 @@ use std::collections::BTreeSet;
 
 use super::Sql;
 use super::progress::Claim;
-use super::session::{Engine, Script, Session};
-use super::target::Target;
-use crate::change::{Change, TableName};
+use super::session::{Engine, MAKER, MAKER_OWES_KEY, Script, Session};
+use super::target::{KeyState, Target};
+use crate::change::{Change, Table, TableName};
 use crate::error::Result;
 
 pub(super) async fn has_rows(session: &mut dyn Session, target: &Target) -> Result<bool> {
@@ -48,6 +48,21 @@ impl Sql {
         session.relax(false).await.map(|()| self.keep(session))
     }
 
+    /// It must come before any change but a copied row.
+    pub(super) async fn add_key(&self, table: &Table, target: &Target) -> Result<()> {
+        if target.key != KeyState::Owed {
+            return Ok(());
+        }
+        let mut session = self.patient_session().await?;
+        // An earlier writer may be doing the same.
+        session.query(&format!("BEGIN; LOCK TABLE {}", target.only)).await?;
+        let is_owed = session.describe(&target.name).await?.is_some_and(|found| found.key == KeyState::Owed);
+        let script = Script::of(owed_key(table, target).into_iter().filter(|_| is_owed).chain(["COMMIT".to_owned()]));
+        session.run(&script).await.map_err(|failure| failure.error.about(&format!("the copy of {table}")))?;
+        self.renew(table.id);
+        self.release(session).await
+    }
+
     pub(super) async fn begin_copy(&self, change: Change<'_>, claim: &Claim) -> Result<()> {
         let (table, target) = (change.table(), self.resolve(change.table(), true).await?);
         let (mut session, engine) = (self.patient_session().await?, target.engine);
@@ -57,6 +72,10 @@ impl Sql {
         let (shadow, mut work) = (self.progress.shadow_name(table.id, claim), Script::default());
         if is_in_place {
             target.statements(&mut work).clear();
+            if let KeyState::Removable(key) = &target.key {
+                work.add(format_args!("ALTER TABLE {} DROP CONSTRAINT {}", target.quoted, engine.quote(key)));
+                work.add(format_args!("COMMENT ON TABLE {} IS '{MAKER_OWES_KEY}'", target.quoted));
+            }
         } else {
             make_shadow(&mut *session, &target, &shadow).await?;
             work.add(format_args!("DELETE FROM {}", engine.quote_table(&shadow)));
@@ -74,6 +93,9 @@ impl Sql {
         let (mut session, engine) = (self.patient_session().await?, target.engine);
         let (shadow, mut work) = (self.progress.shadow(&mut *session, table.id).await?.flatten(), Script::default());
         let filled = shadow.as_ref().map_or(target.only.clone(), |shadow| engine.quote_table(shadow));
+        if shadow.is_none() {
+            self.add_key(table, &target).await?;
+        }
         self.make_ready(&mut *session, table, &target, &filled).await?;
         if shadow.is_some() {
             target.statements(&mut work).clear();
@@ -82,6 +104,7 @@ impl Sql {
                 target.insert_head(&[]),
                 Target::names(target.places())
             ));
+            owed_key(table, &target).into_iter().for_each(|statement| work.add(statement));
         }
         self.progress.set_shadow(&mut work, engine, table.id, None);
         self.carry_out(&mut *session, change, claim, work).await?;
@@ -91,6 +114,14 @@ impl Sql {
         }
         self.release(session).await
     }
+}
+
+fn owed_key(table: &Table, target: &Target) -> Vec<String> {
+    let key = table.key_in_order().filter_map(|(index, _)| target.columns.get(index)?.as_ref());
+    let add =
+        table.has_key().then(|| format!("ALTER TABLE {} ADD PRIMARY KEY ({})", target.quoted, Target::names(key)));
+    let statements = add.into_iter().chain([format!("COMMENT ON TABLE {} IS '{MAKER}'", target.quoted)]);
+    statements.filter(|_| target.key == KeyState::Owed).collect()
 }
 
 async fn make_shadow(session: &mut dyn Session, target: &Target, name: &TableName) -> Result<()> {

@@ -13,6 +13,8 @@ use crate::error::{Error, ErrorKind, Result};
 pub(super) const LONG_LIMIT: std::time::Duration = std::time::Duration::from_secs(24 * 3600);
 /// The comment on the tables that it makes, which get the source's indexes after a copy.
 pub(super) const MAKER: &str = "Made by Tidemill";
+/// The same while the table is without its primary key.
+pub(super) const MAKER_OWES_KEY: &str = "Made by Tidemill, which adds its primary key after the copy";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[cfg_attr(not(all(feature = "postgres", feature = "mysql")), allow(dead_code))]

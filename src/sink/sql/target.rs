@@ -23,8 +23,20 @@ pub(super) struct Described {
     pub load_charset: Option<&'static str>,
     /// The sink has made it.
     pub is_ours: bool,
+    pub key: KeyState,
     /// Why it cannot be written as it is.
     pub obstacle: Option<Error>,
+}
+
+/// PostgreSQL builds an index far faster than it keeps one up, so a table of ours is filled without its primary key.
+#[derive(Clone, Default, PartialEq)]
+#[cfg_attr(not(feature = "postgres"), allow(dead_code))]
+pub(super) enum KeyState {
+    #[default]
+    Fixed,
+    /// Nothing depends on the constraint with this name.
+    Removable(String),
+    Owed,
 }
 
 /// A column in the target.
@@ -136,6 +148,7 @@ pub(super) struct Target {
     /// It has no unique key but the source's.
     pub are_independent: bool,
     pub is_ours: bool,
+    pub key: KeyState,
     pub load_charset: Option<&'static str>,
     /// Only an upsert will do: an update has missed a row, as one from before the changefeed's start.
     pub may_lack_rows: AtomicBool,
@@ -199,7 +212,7 @@ impl Target {
         let is_key =
             |index: &&Vec<String>| index.len() == key.len() && key.iter().all(|it| index.contains(&it.slot.name));
         let has_key = !key.is_empty();
-        if has_key && !found.unique.iter().any(|index| is_key(&index)) {
+        if has_key && found.key != KeyState::Owed && !found.unique.iter().any(|index| is_key(&index)) {
             let names = Vec::from_iter(key.iter().map(|place| &*place.quoted)).join(", ");
             let what = format!("it has no unique key on just ({names}) that is checked at once");
             return Err(mismatch(
@@ -223,6 +236,7 @@ impl Target {
             is_divisible: has_key && are_independent && !found.is_watched && !key.iter().any(|it| it.slot.is_loose),
             are_independent,
             is_ours: found.is_ours,
+            key: found.key,
             columns,
             extras: slots.iter().map(|slot| engine.quote(&slot.name)).collect(),
             has_key,
@@ -242,7 +256,7 @@ impl Target {
             .for_each(|place| (place.slot.is_write_once, place.slot.sequence) = (false, None));
         let (quoted, extras) = (self.engine.quote_table(shadow), Vec::new());
         let folding = if self.has_key && !self.is_filtered { Folding::InPlace } else { Folding::None };
-        Self { only: quoted.clone(), quoted, extras, folding, is_watched: false, ..self }
+        Self { only: quoted.clone(), quoted, extras, folding, is_watched: false, key: KeyState::Fixed, ..self }
     }
 
     /// With all its own columns, for statements that bring no row of the source's.

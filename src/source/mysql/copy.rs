@@ -19,7 +19,7 @@ use crate::source::{Chunks, CopyRequest, TableCopy};
 
 const BEGIN: &str = "START TRANSACTION WITH CONSISTENT SNAPSHOT, READ ONLY";
 /// How often it tries for a moment in which nothing commits, before it takes a lock.
-const QUIET_TRIES: u32 = 30;
+const QUIET_TRIES: u32 = 50;
 
 struct Reader {
     server: Arc<Server>,
@@ -93,11 +93,12 @@ async fn synchronize(
     sessions: &mut [&mut Reader],
 ) -> Outcome<Position> {
     let mut sql = server.connect().await?;
-    for _ in 0..if facts.is_mariadb || facts.by_gtid { QUIET_TRIES } else { 0 } {
+    for _ in 0..QUIET_TRIES {
         if let Some(position) = begin_unless_busy(&mut sql, facts, sessions).await? {
             sql.close().await;
             return Ok(position);
         }
+        tokio::time::sleep(Duration::from_millis(3)).await;
     }
     // Writers may keep a read lock waiting for ever. A write lock goes ahead of them, and has to wait for readers too.
     let lock = |mode| {
@@ -111,7 +112,12 @@ async fn synchronize(
     locked.map_err(|Fault { error, .. }| {
         let cause = format!("the server is busy, so the copy needs a moment's lock: {}", error.cause());
         let grant = server.lock_grant();
-        Error::new(error.kind(), cause, if error.kind() == ErrorKind::Denied { &grant } else { error.remedy() })
+        // Without the privilege it can still wait for a quiet moment.
+        Error::new(
+            ErrorKind::Unavailable,
+            cause,
+            if error.kind() == ErrorKind::Denied { &grant } else { error.remedy() },
+        )
     })?;
     for session in sessions {
         session.sql.rows(BEGIN).await?;
@@ -128,14 +134,18 @@ async fn begin_unless_busy(
     sessions: &mut [&mut Reader],
 ) -> Outcome<Option<Position>> {
     let (before, mut is_quiet) = (place::status_through(sql, facts).await?.0, true);
-    for session in sessions {
-        // MariaDB says where its snapshot lies. MySQL owns a GTID from before its commit shows until it counts as executed.
-        if facts.is_mariadb {
-            let shown = session.sql.rows(&format!("{BEGIN}; SHOW STATUS LIKE 'binlog_snapshot_position'")).await?;
-            is_quiet &= shown.first().and_then(|row| row.number(1)) == Some(before.offset);
-        } else {
-            is_quiet &= session.sql.one(&format!("{BEGIN}; SELECT @@GLOBAL.gtid_owned")).await?.text(0).is_empty();
+    // A commit is in the log before it shows. For all that time MySQL counts it as the owner of a GTID, or as anonymous.
+    if !facts.is_mariadb {
+        let anonymous = sql.one("SHOW GLOBAL STATUS LIKE 'Ongoing_anonymous_transaction_count'").await?.number(1);
+        if anonymous != Some(0_u64) || !sql.one("SELECT @@GLOBAL.gtid_owned").await?.text(0).is_empty() {
+            return Ok(None);
         }
+    }
+    for session in sessions {
+        // MariaDB says where its snapshot lies.
+        let ask = if facts.is_mariadb { "; SHOW STATUS LIKE 'binlog_snapshot_position'" } else { "" };
+        let shown = session.sql.one(&format!("{BEGIN}{ask}")).await?;
+        is_quiet &= !facts.is_mariadb || shown.number(1) == Some(before.offset);
     }
     let after = place::status_through(sql, facts).await?.0;
     let place = |it: &place::Place| (it.file.clone(), it.offset, it.position());

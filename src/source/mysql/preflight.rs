@@ -6,7 +6,7 @@ use crate::advice::Advice;
 use crate::change::TableName;
 use crate::client::mysql::literal;
 use crate::config::list;
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{ErrorKind, Result};
 use crate::source::Intention;
 
 /// The bytes a second that a copy is counted on to reach.
@@ -37,12 +37,8 @@ pub async fn check(server: &Server, intention: &Intention<'_>) -> Result<Vec<Adv
     if !grants.is_empty()
         && !grants.iter().any(|it| ["LOCK TABLES", "ALL PRIVILEGES"].iter().any(|right| it.text(0).contains(right)))
     {
-        let (cause, remedy) =
-            ("a copy from a busy server needs a moment's lock, which this account may not take", server.lock_grant());
-        advice.push(match facts.is_mariadb || facts.by_gtid {
-            true => Advice::risk(cause, remedy),
-            false => Advice::unmet(Error::new(ErrorKind::Denied, "without GTIDs a copy needs a moment's lock", remedy)),
-        });
+        let cause = "a copy from a busy server needs a moment's lock, which this account may not take";
+        advice.push(Advice::risk(cause, server.lock_grant()));
     }
     if intention.keeps_tables && !names.is_empty() {
         advice.extend(left_out(server, &names).await?);

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use futures_util::TryFutureExt;
 use postgres_protocol::escape::{escape_identifier, escape_literal};
 use serde::Deserialize;
 use tokio::time::{Instant, sleep};
@@ -106,13 +107,11 @@ async fn open(server: &Arc<Server>, ids: &[TableId], wanted: Wanted<'_>) -> Outc
             Ok(Reader { server, sql, is_leader: false })
         }
     };
-    let others = hire(bytes, usize::MAX, join).await?;
-    let view = match wanted {
-        Wanted::Copy(_) => {
-            View { position: head(&mut *server.sql().await?).await?.position, hidden: hidden_ids(snapshot) }
-        }
-        Wanted::Look(_) => View::default(),
+    let view = async {
+        let Wanted::Copy(_) = wanted else { return Ok(View::default()) };
+        Ok(View { position: head(&mut *server.sql().await?).await?.position, hidden: hidden_ids(snapshot) })
     };
+    let (others, view) = tokio::try_join!(hire(bytes, usize::MAX, join).map_err(Fault::from), view)?;
     let (tables, may_yield) = (scans.iter().map(|scan| scan.table.clone()).collect(), ids.len() == 1);
     let leader = Reader { server: server.clone(), sql, is_leader: true };
     Ok(TableCopy { view, tables, chunks: Box::new(Readers::start(leader, others, scans, may_yield)) })

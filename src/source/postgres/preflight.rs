@@ -110,7 +110,7 @@ pub async fn check(
     if facts.keeps_all && intention.is_lasting {
         advice.push(Advice::risk(
             "max_slot_wal_keep_size is unlimited, so a changefeed that stands still can fill the server's disk",
-            facts.setting("max_slot_wal_keep_size", "'50GB'", false) + ", with a size that outlasts a copy",
+            facts.setting("max_slot_wal_keep_size", "'50GB'", false),
         ));
     }
     if intention.keeps_tables && !intention.copied.is_empty() {

@@ -5,6 +5,8 @@ use tidemill::{CopyRequest, ErrorKind, Source, SourceContext, SourceFactory};
 use super::{numbers, wide_table};
 use crate::postgres::reader::{assert_error, chunks};
 use crate::sql::{Db, Engine, on_each};
+use crate::support::eventually;
+use crate::support::mysql::{Flavor, Server};
 
 on_each!(s4_the_server_orders_and_places_the_keys, sessions_share_a_large_table_in_bounded_chunks);
 
@@ -54,6 +56,29 @@ async fn s4_the_server_orders_and_places_the_keys(engine: Engine) {
         ErrorKind::NeedsCopy,
         &["key of shop.t changed"],
     );
+}
+
+mod s2_a_view_is_exact_while_a_commit_is_logged_and_not_yet_visible {
+    #[tokio::test]
+    #[ignore = "needs servers: tests/run"]
+    async fn on_mysql() {
+        for gtids in ["--gtid-mode=ON", "--gtid-mode=OFF"] {
+            super::slow_commit(gtids).await;
+        }
+    }
+}
+
+async fn slow_commit(gtids: &str) {
+    let db = Db::MySql(Server::start(Flavor::MySql, &[gtids]).await);
+    db.execute("CREATE TABLE t (id int PRIMARY KEY); SET GLOBAL binlog_group_commit_sync_delay = 900000").await;
+    let (source, end) = (source(&db), async || db.rows("SHOW BINARY LOGS").await);
+    let (tables, before) = (vec![source.tables().await.unwrap()[0].id], end().await);
+    let copy = async {
+        eventually("the commit is logged", async || (end().await != before).then_some(())).await;
+        source.copy(CopyRequest { tables, after: None }).await.unwrap()
+    };
+    let (mut copy, ()) = tokio::join!(copy, db.execute("INSERT INTO t VALUES (1)"));
+    assert!(copy.chunks.next().await.unwrap().is_some() && copy.view.position == source.head().await.unwrap().position);
 }
 
 async fn sessions_share_a_large_table_in_bounded_chunks(engine: Engine) {

@@ -142,15 +142,17 @@ async fn a_subscriber_gets_reset_read_and_read_done_and_stays_subscribed() {
 
 #[tokio::test]
 #[ignore = "needs servers: tests/run"]
-async fn a_compacted_topic_takes_the_start_and_the_end_of_a_copy() {
+async fn debezium_truncates_only_for_a_repeated_copy_and_a_compacted_topic_takes_that() {
     let (mut tables, topic) = (Tables::new(MemorySource::new(), 1), crate::support::kafka::Topic::fresh());
     topic.create(1, &[("cleanup.policy", "compact")]).await;
     tables.write([0], 1);
     let runtime = tables.builder().ephemeral().start().await.unwrap();
-    runtime.create(Changefeed::new(FEED, "memory://").sink(topic.uri())).await.unwrap();
+    runtime.create(Changefeed::new(FEED, "memory://").sink(topic.uri_with("protocol=debezium"))).await.unwrap();
     try_catch_up(&runtime).await.unwrap();
-    let seen = topic.read().await.concat().into_iter().map(|it| format!("{} {}", it.value["op"], it.key["op"]));
-    assert_eq!(Vec::from_iter(seen), [r#""reset" "reset""#, r#""read" null"#, r#""read_done" "read_done""#]);
+    runtime.resync(FEED, ["*.*"]).await.unwrap();
+    try_catch_up(&runtime).await.unwrap();
+    let op = |value: &serde_json::Value| value.get("payload").unwrap_or(value)["op"].as_str().unwrap().to_owned();
+    assert_eq!(String::from_iter(topic.read().await.concat().iter().map(|message| op(&message.value))), "rtr");
     runtime.shutdown().await.unwrap();
 }
 

@@ -44,8 +44,8 @@ async fn each_key_keeps_its_partition_and_its_order_and_tables_do_not_collide() 
 async fn a_compacted_topic_that_refuses_a_keyless_message_fails_the_changefeed() {
     let topic = Topic::fresh();
     topic.create(1, &[("cleanup.policy", "compact")]).await;
-    let shop = Shop::open(topic.uri_with("protocol=debezium")).await.unwrap();
-    shop.source.transaction().truncate(&shop.orders).commit().unwrap();
+    let shop = Shop::open(topic.uri_with("protocol=canal-json")).await.unwrap();
+    shop.insert(&shop.orders, [1], "x");
     let error = shop.failure().await;
     assert!(error.kind() == ErrorKind::Data && error.remedy().contains("cleanup.policy"), "{error:?}");
 }

@@ -131,7 +131,9 @@ async fn every_type_is_decoded_as_select_gives_it(flavor: Flavor) {
         assert!(streamed[0].contains(value), "{value} in {}", streamed[0]);
     }
     for change in changes(&events) {
-        assert_eq!(change.table(), &*tap.source.layout(change.table().id).await.unwrap().unwrap());
+        let mut layout = tidemill::Table::clone(&tap.source.layout(change.table().id).await.unwrap().unwrap());
+        (layout.indexes, layout.counters) = Default::default();
+        assert_eq!(*change.table(), layout);
     }
 }
 

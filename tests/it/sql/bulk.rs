@@ -102,6 +102,8 @@ async fn a_successor_ends_every_transaction_of_a_frozen_writer() {
     let first = run().await;
     first.pause(FEED).await.unwrap();
     source.execute(&inserts(0)).await;
+    let stored = || first.nodes().iter().map(|node| node.memory_bytes).sum::<usize>();
+    crate::support::eventually("enough rows for several lanes wait", async || (stored() > 600_000).then_some(())).await;
     first.resume(FEED).await.unwrap();
     let mut state = frozen.subscribe();
     tokio::time::timeout(crate::support::PATIENCE, state.wait_for(|state| *state == 1)).await.unwrap().unwrap();
