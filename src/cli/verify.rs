@@ -59,7 +59,8 @@ pub async fn run(args: Args) -> Result<ExitCode> {
     } else {
         verdicts.iter().for_each(print);
     }
-    Ok(ExitCode::from(if !is_equal { 1 } else { 2 * u8::from(verdicts.iter().any(|it| it.is_filtered)) }))
+    let differs = verdicts.iter().any(|it| !it.is_equal() && !it.is_filtered);
+    Ok(ExitCode::from(if differs { 1 } else { 2 * u8::from(!is_equal) }))
 }
 
 fn print(verdict: &Verdict) {

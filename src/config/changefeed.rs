@@ -178,7 +178,7 @@ impl Changefeed {
             catch_up_rate: self.catch_up_rate,
             id: self.id,
         };
-        Ok(Request { definition, snapshot, start: self.start, resync })
+        Ok(Request { definition, snapshot, start: self.start, resync, newcomers: Newcomers::All })
     }
 }
 
@@ -196,6 +196,16 @@ pub(crate) struct Request {
     pub start: Option<Position>,
     /// The tables that it has already, and is to copy again.
     pub resync: Option<Filter>,
+    pub newcomers: Newcomers,
+}
+
+/// Which tables a stored changefeed takes on, of the further ones that match its filter.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Newcomers {
+    All,
+    /// Those that the source has no objection to.
+    Sound,
+    None,
 }
 
 /// What is stored of a changefeed's description.

@@ -11,7 +11,7 @@ mod sink;
 mod uri;
 
 pub use changefeed::{Changefeed, ExistingRows, Snapshot};
-pub(crate) use changefeed::{Definition, Request};
+pub(crate) use changefeed::{Definition, Newcomers, Request};
 pub(crate) use filter::Filter;
 pub(crate) use scheduling::Scheduling;
 use serde::{Deserialize, Serialize};

@@ -17,7 +17,7 @@ use super::sources::SourceState;
 use crate::actor::within;
 use crate::advice::{self, Advice, Severity};
 use crate::change::{Position, TableId, View, Watermark};
-use crate::config::{Definition, Request};
+use crate::config::{Definition, Newcomers, Request};
 use crate::error::{Class, Error, ErrorKind, Result};
 use crate::protocol::{CALL_LIMIT, CopyOrder, FIRST_ORDINAL};
 use crate::source::{CopyRequest, Source};
@@ -34,6 +34,10 @@ impl Hub {
     ) -> Result<()> {
         let id = &request.definition.id;
         let (incarnation, findings) = self.unless_closing(self.examine(request, stored.as_deref())).await?;
+        let is_settled = self.with_active(id, |run| !run.is_provisional && run.copies.spoiled.is_empty()) == Some(true);
+        if is_settled && request.newcomers == Newcomers::Sound && findings.added.is_empty() {
+            return Ok(());
+        }
         let running = self.with_active(id, |run| run.record.source).map(|source| self.source_state(source));
         let admit = async {
             if let Some(state) = running.as_ref().filter(|_| !findings.added.is_empty() && !findings.kept.is_empty()) {

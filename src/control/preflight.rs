@@ -14,7 +14,7 @@ use super::sources::close;
 use crate::actor::within;
 use crate::advice::Advice;
 use crate::change::TableId;
-use crate::config::{ExistingRows, Request, Snapshot};
+use crate::config::{ExistingRows, Newcomers, Request, Snapshot};
 use crate::error::Result;
 use crate::protocol::{CALL_LIMIT, CopyStage};
 use crate::sink::{Expected, Sink, SinkContext};
@@ -168,7 +168,7 @@ impl Hub {
 
     fn choose_tables(
         &self,
-        Request { definition, snapshot, resync, .. }: &Request,
+        Request { definition, snapshot, resync, newcomers, .. }: &Request,
         stored: Option<&ChangefeedRecord>,
         tables: &[TableInfo],
     ) -> Result<(Vec<TableRecord>, Vec<Addition>)> {
@@ -181,9 +181,13 @@ impl Hub {
                 .map_err(|it| it.about("resync"))?;
         }
         // A table is followed by its id, under the name that it had or the one that it has now.
-        let chosen =
-            BTreeMap::from_iter(tables.iter().filter(|table| filter.matches(&table.name)).map(|it| (it.id, it)));
         let (had_ids, had_names): (BTreeSet<TableId>, BTreeSet<_>) = had.iter().map(|it| (it.id, &it.name)).unzip();
+        let is_chosen = |table: &&TableInfo| {
+            let is_welcome = *newcomers == Newcomers::All || *newcomers == Newcomers::Sound && table.obstacle.is_none();
+            let is_named = resync.as_ref().is_some_and(|it| it.matches(&table.name));
+            filter.matches(&table.name) && (is_welcome || is_named || had_ids.contains(&table.id))
+        };
+        let chosen = BTreeMap::from_iter(tables.iter().filter(is_chosen).map(|it| (it.id, it)));
         let new_names = BTreeSet::from_iter(chosen.values().filter(|it| !had_ids.contains(&it.id)).map(|it| &it.name));
         let is_spoiled = |table: &TableRecord| {
             let state = |(stored, order): (&ChangefeedRecord, _)| {
@@ -204,11 +208,14 @@ impl Hub {
         let add = |table: &TableInfo| {
             // A table that the old filter matched too was not asked for now, and its first rows are not in the log.
             let is_expected = stored.is_some_and(|stored| stored.definition.filter.matches(&table.name));
-            let is_copied = *snapshot != Snapshot::Never || is_expected || had_ids.contains(&table.id);
+            // The sink may still have the start of a copy that ended when the table was left out.
+            let last = stored.and_then(|it| self.ledger().catalog().copies.get(&(it.incarnation, table.id)).cloned());
+            let abandoned = last.filter(|last| last.state.stage != CopyStage::Done);
+            let is_owed = is_expected || had_ids.contains(&table.id) || abandoned.is_some();
             Addition {
                 table: table.clone(),
-                estimate: is_copied.then_some(0),
-                is_repeat: had_names.contains(&table.name),
+                estimate: (*snapshot != Snapshot::Never || is_owed).then_some(0),
+                is_repeat: had_names.contains(&table.name) || abandoned.is_some_and(|last| last.state.has_sent),
             }
         };
         Ok((kept, chosen.into_values().filter(|table| !kept_ids.contains(&table.id)).map(add).collect()))

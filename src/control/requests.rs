@@ -11,7 +11,7 @@ use super::coordinator::Hub;
 use super::runs::Run;
 use crate::actor::within;
 use crate::change::Position;
-use crate::config::{Request, Snapshot};
+use crate::config::{Newcomers, Request, Snapshot};
 use crate::error::{Class, Error, ErrorKind, Result};
 use crate::protocol::CALL_LIMIT;
 use crate::sink::stream::StreamSink;
@@ -71,7 +71,8 @@ impl Hub {
         // As it is stored it needs no checks, and so it starts even while its source or sink is down.
         match stored.as_ref().filter(|stored| stored.definition == request.definition && request.resync.is_none()) {
             Some(stored) if stored.is_spent() => {
-                Ok(self.services().sinks.streams.get(id).iter().for_each(|it| it.end(None)))
+                self.services().sinks.streams.get(id).iter().for_each(|it| it.end(None));
+                Ok(())
             }
             Some(_) => self.ensure_running(id).await,
             None => self.redefine(request, stored).await,
@@ -86,7 +87,8 @@ impl Hub {
         }
         self.services().sinks.make(&self.sink_context(&record.definition, record.incarnation))?;
         let (definition, resync) = (record.definition.clone(), Some(record.definition.filter.like(rules)?));
-        self.redefine(&Request { definition, snapshot, start: None, resync }, Some(record)).await
+        self.redefine(&Request { definition, snapshot, start: None, resync, newcomers: Newcomers::None }, Some(record))
+            .await
     }
 
     /// The host has dropped a subscription.

@@ -90,6 +90,7 @@ impl Hub {
             source_database: definition.source.path().to_owned(),
             node: None,
             tables: Arc::new([]),
+            existing_rows: definition.existing_rows,
             options: definition.sink_options.clone(),
         }
     }

@@ -4,16 +4,19 @@
 use std::rc::Rc;
 use std::time::Duration;
 
+use futures_util::FutureExt;
+
 use super::catalog::ChangefeedRecord;
 use super::coordinator::Hub;
 use super::runs::Run;
 use super::sources::SourceState;
 use crate::actor::{Time, within};
-use crate::config::{Request, Snapshot};
+use crate::config::{Newcomers, Request, Snapshot};
 use crate::error::Result;
 use crate::protocol::CALL_LIMIT;
 
-const RETRY_PAUSE: Duration = Duration::from_secs(3);
+/// The pause after a failed try is ten times as long as that, within these bounds.
+const RETRY_PAUSE: (Duration, Duration) = (Duration::from_secs(3), Duration::from_secs(300));
 /// Spans are joined once the one behind needs no longer than this to get where the source was.
 const NEAR: Duration = Duration::from_secs(2);
 const CHASES: u32 = 20;
@@ -45,6 +48,7 @@ impl Hub {
             self.with_active(&id, |run| (run.plan.run.number == number && run.ending.is_none()).then(|| work(run)))
                 .flatten()
         };
+        let mut spent = Duration::ZERO;
         let renew = async {
             for _ in 0..CHASES {
                 if with_run(&mut |run| run.is_provisional && run.copies.spoiled.is_empty()) != Some(true) {
@@ -53,21 +57,33 @@ impl Hub {
                 let (head, began) =
                     (within(CALL_LIMIT, "source", self.source(&state)?.head()).await?, self.env.clock().now());
                 let is_behind = || with_run(&mut |run| run.report.checkpoint.position < head.position) == Some(true);
-                self.unless_closing(async { Ok(self.until(|| !is_behind()).await) }).await?;
+                self.unless_closing(self.until(|| !is_behind()).map(Ok)).await?;
                 if self.env.clock().now() < began + NEAR {
                     break;
                 }
             }
             let _claim = self.claim(&id).await?;
-            if with_run(&mut |_| true).is_none() {
-                return Ok(());
+            // A table that cannot be taken on holds up nothing else that is due.
+            let (mut outcome, began) = (Ok(()), self.env.clock().now());
+            for newcomers in [Newcomers::All, Newcomers::Sound, Newcomers::None] {
+                let is_unsettled = |run: &Run| run.is_provisional || !run.copies.spoiled.is_empty();
+                if with_run(&mut |run| newcomers != Newcomers::None || is_unsettled(run)) != Some(true) {
+                    break;
+                }
+                let (record, snapshot) = (self.record(&id)?, Snapshot::Initial);
+                let request =
+                    Request { definition: record.definition.clone(), snapshot, start: None, resync: None, newcomers };
+                match self.redefine(&request, Some(record)).await {
+                    Ok(()) => break,
+                    failed => outcome = outcome.and(failed),
+                }
             }
-            let record = self.record(&id)?;
-            let (definition, snapshot) = (record.definition.clone(), Snapshot::Initial);
-            self.redefine(&Request { definition, snapshot, start: None, resync: None }, Some(record)).await
+            spent = self.env.clock().now().saturating_sub(began);
+            outcome
         };
         let outcome: Result<()> = renew.await;
-        let (setback, until) = (outcome.err().filter(|_| !self.closing.get()), self.env.clock().now() + RETRY_PAUSE);
+        let until = self.env.clock().now() + (spent * 10).clamp(RETRY_PAUSE.0, RETRY_PAUSE.1);
+        let setback = outcome.err().filter(|_| !self.closing.get());
         self.with_run(&id, |run| {
             let setback = setback.map(|error| error.about("cannot take on its tables"));
             if let Some(error) = setback.as_ref().filter(|error| run.setback.as_ref() != Some(error)) {

@@ -130,7 +130,10 @@ impl<'a> Copier<'a> {
             let rows = self.tables[0].state.rows;
             let Err(error) = self.pass().await? else { break };
             let source = &self.courier.post.source;
-            if let Ok(listed) = within(CALL_LIMIT, "source", source.tables()).await {
+            // MySQL does not list a table that this user may no longer read.
+            if !matches!(error.kind(), ErrorKind::Denied | ErrorKind::Unavailable)
+                && let Ok(listed) = within(CALL_LIMIT, "source", source.tables()).await
+            {
                 // A table that was dropped has nothing left to copy.
                 let is_dropped = |table: &mut Copied<'_>| !listed.iter().any(|other| other.id == table.id);
                 let done = |table: Copied<'_>| (table.id, Some(CopyState { stage: CopyStage::Done, ..table.state }));
@@ -230,25 +233,26 @@ impl<'a> Copier<'a> {
 
     /// Has the sink forget the tables' rows. What is stored of earlier ones goes first.
     async fn reset(&mut self, shipment: &Shipment<'_>) -> Result<()> {
-        let (mut resets, is_first) = (Vec::new(), self.tables.iter().all(|table| table.state.stage == CopyStage::Due));
+        let mut resets = Vec::new();
         for index in 0..self.tables.len() {
             let (layout, table) = (self.layout(&self.tables[index]).await?, &self.tables[index]);
             if table.held.is_some_and(|held| held > table.next_version()) {
                 let cause = format!("the target has changes to {layout} from beyond the source's newest position");
                 return Err(Error::new(ErrorKind::HistoryGone, cause, "remove the changefeed, and create it again"));
             }
-            let is_repeat = table.order.is_repeat || table.state.stage != CopyStage::Due;
+            let CopyState { stage, next_ordinal, has_sent, ref stretches, .. } = table.state;
+            let last = Version { ordinal: next_ordinal - 1, ..table.next_version() };
+            if stage == CopyStage::Reading && stretches.is_empty() && table.held == Some(last) {
+                // The sink has a reset, and nothing after it.
+                continue;
+            }
+            let is_repeat = table.order.is_repeat || has_sent;
             let reset = self.shape(Block::marker(Op::Reset, &layout, is_repeat))?;
             let table = &mut self.tables[index];
-            table.state =
-                CopyState { stage: CopyStage::Reading, next_ordinal: table.state.next_ordinal, ..CopyState::default() };
-            // A first reset is not stored, so it may have been written already.
-            let is_held = table.held == Some(table.next_version());
-            resets.extend(Some(table.number(reset)?).filter(|_| !is_held));
+            table.state = CopyState { stage: CopyStage::Reading, next_ordinal, has_sent, ..CopyState::default() };
+            resets.push(table.number(reset)?);
         }
-        if !is_first {
-            self.store(0).await;
-        }
+        self.store(0).await;
         for reset in resets {
             shipment.send(vec![reset]).await?;
             shipment.settle().await?;
@@ -282,8 +286,8 @@ impl<'a> Copier<'a> {
                     || Error::data("the source gave rows of another table", "report it to the source's authors");
                 let table = self.tables.iter_mut().find(|table| table.id == id).ok_or_else(stray)?;
                 blocks.extend(Some(table.number(block)?).filter(|block| !block.is_empty()));
-                let CopyState { marks, next_ordinal, rows: total, .. } = &mut table.state;
-                (*total, bytes) = (*total + rows, bytes + weight);
+                let CopyState { marks, next_ordinal, rows: total, has_sent, .. } = &mut table.state;
+                (*total, bytes, *has_sent) = (*total + rows, bytes + weight, true);
                 match bookmark.filter(|_| is_resumable) {
                     Some(bookmark) => marks.push(Mark { ordinal: *next_ordinal - 1, bookmark, rows: *total }),
                     None => marks.clear(),

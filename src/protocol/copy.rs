@@ -52,6 +52,8 @@ pub(crate) struct CopyState {
     /// The last ordinal that is known to be acknowledged.
     pub acked: u32,
     pub rows: u64,
+    /// The sink may have rows, also from before the last reset.
+    pub has_sent: bool,
     /// The version with which the sink is told that the copy is done.
     pub closing: Option<Version>,
 }

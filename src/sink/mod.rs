@@ -22,7 +22,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::advice::Advice;
 use crate::change::{Epoch, Held, NodeId, Span, Table, TableName, Watermark};
-use crate::config::{Ordering, SinkOptions, Uri};
+use crate::config::{ExistingRows, Ordering, SinkOptions, Uri};
 use crate::error::Result;
 
 pub(crate) const BATCH_BYTES: usize = 1 << 20;
@@ -184,6 +184,8 @@ pub struct SinkContext {
     pub node: Option<NodeId>,
     /// The changefeed's tables, named as they were when it took them on.
     pub tables: Arc<[TableName]>,
+    /// What a first copy does to a table that has rows.
+    pub existing_rows: ExistingRows,
     pub(crate) options: SinkOptions,
 }
 
@@ -198,6 +200,7 @@ impl SinkContext {
             source_database: String::new(),
             node: Some(NodeId(1)),
             tables: Arc::new([]),
+            existing_rows: ExistingRows::default(),
             options: SinkOptions::default(),
         }
     }

@@ -12,7 +12,6 @@ use async_trait::async_trait;
 use tokio::runtime::Handle;
 use tokio::sync::{Mutex, mpsc, oneshot};
 use tokio::task::JoinSet;
-use tokio::time::Instant;
 
 use super::Chunks;
 use super::scan::{Route, Scan};
@@ -34,12 +33,15 @@ pub(super) const PATIENCE: Duration = Duration::from_secs(900);
 #[async_trait]
 pub(super) trait Session: Send + 'static {
     type Parsing: Send + Sync + 'static;
+    type Server: Send + Sync + 'static;
+
+    fn server(&self) -> Arc<Self::Server>;
 
     /// Runs a query, and puts its rows into the outlet.
     async fn read(&mut self, sql: &str, outlet: &mut Outlet<Self::Parsing>) -> Result<()>;
 
     /// Whether a schema change waits for the view's lock on the table, and all writers with it.
-    async fn is_in_the_way(&mut self, scan: &Scan<Self::Parsing>) -> Result<bool>;
+    async fn is_in_the_way(server: &Self::Server, scan: &Scan<Self::Parsing>) -> Result<bool>;
 
     /// Ends the transaction.
     async fn finish(self);
@@ -142,13 +144,8 @@ pub(super) struct Readers {
 }
 
 impl Readers {
-    /// With `may_yield` it gives way to a schema change, by failing.
-    pub fn start<S: Session>(
-        leader: S,
-        others: Vec<(S, Thread)>,
-        scans: Vec<Scan<S::Parsing>>,
-        may_yield: bool,
-    ) -> Self {
+    /// It gives way to a schema change, by failing.
+    pub fn start<S: Session>(leader: S, others: Vec<(S, Thread)>, scans: Vec<Scan<S::Parsing>>) -> Self {
         let ((ranges, receiver), (jobs, queue)) = (mpsc::channel(others.len().max(1)), mpsc::channel::<Job<_>>(1));
         let (queue, mut threads) = (Arc::new(Mutex::new(queue)), Vec::new());
         for (mut session, thread) in others {
@@ -164,18 +161,26 @@ impl Readers {
             threads.push((thread.handle.spawn(work), thread));
         }
         let jobs = (!threads.is_empty()).then_some(jobs);
-        let mut leader = Leader { session: leader, ranges, jobs, may_yield, looked: Instant::now() };
-        let mut task = JoinSet::new();
-        task.spawn(async move {
+        let scans = Vec::from_iter(scans.into_iter().map(Arc::new));
+        let watch = watch::<S>(leader.server(), scans.clone());
+        let (mut leader, mut task) = (Leader { session: leader, ranges: ranges.clone(), jobs }, JoinSet::new());
+        let lead = async move {
             for scan in scans {
-                leader.cut(Arc::new(scan)).await?;
+                leader.cut(scan).await?;
             }
             leader.jobs = None;
             for (work, _thread) in threads {
                 work.await.map_err(|_| cut_short())?;
             }
             leader.session.finish().await;
-            leader.ranges.send(None).await.map_err(|_| cut_short())
+            Ok(())
+        };
+        task.spawn(async move {
+            tokio::select! {
+                outcome = lead => outcome,
+                error = watch => Err(error),
+            }?;
+            ranges.send(None).await.map_err(|_| cut_short())
         });
         Self { ranges: receiver, range: None, leader: task }
     }
@@ -186,9 +191,20 @@ struct Leader<S: Session> {
     ranges: mpsc::Sender<Option<mpsc::Receiver<Piece>>>,
     /// None if it reads alone.
     jobs: Option<mpsc::Sender<Job<S::Parsing>>>,
-    may_yield: bool,
-    /// When it last asked whether it is in the way.
-    looked: Instant,
+}
+
+/// Ends when a schema change has come to wait for any of the tables.
+async fn watch<S: Session>(server: Arc<S::Server>, scans: Vec<Arc<Scan<S::Parsing>>>) -> Error {
+    loop {
+        tokio::time::sleep(LOOK_BEHIND).await;
+        for scan in &scans {
+            // A look that fails is no reason to give up what has been read.
+            if matches!(S::is_in_the_way(&server, scan).await, Ok(true)) {
+                let cause = format!("the read has made way for a schema change of {}", scan.table);
+                return Error::new(ErrorKind::Unavailable, cause, "a copy goes on by itself; verify again");
+            }
+        }
+    }
 }
 
 impl<S: Session> Leader<S> {
@@ -236,22 +252,7 @@ impl<S: Session> Leader<S> {
         }
     }
 
-    /// Waits a moment for the consumer to make room for another range.
-    async fn has_room(&mut self) -> bool {
-        tokio::time::timeout(LOOK_BEHIND, self.ranges.reserve()).await.is_ok()
-    }
-
     async fn assign(&mut self, sql: String, scan: &Arc<Scan<S::Parsing>>, chunk_rows: &Arc<AtomicUsize>) -> Result<()> {
-        while self.may_yield
-            && matches!(scan.route, Route::Ordered(..))
-            && (self.looked.elapsed() >= LOOK_BEHIND || !self.has_room().await)
-        {
-            if self.session.is_in_the_way(scan).await? {
-                let cause = format!("the copy has made way for a schema change of {}", scan.table);
-                return Err(Error::new(ErrorKind::Unavailable, cause, "none is needed"));
-            }
-            self.looked = Instant::now();
-        }
         let (outlet, pieces) = Outlet::new(scan, chunk_rows);
         self.ranges.send(Some(pieces)).await.map_err(|_| cut_short())?;
         match &self.jobs {

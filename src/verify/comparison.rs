@@ -76,11 +76,12 @@ impl<'a> Comparison<'a> {
         let mut differing = this.checksums(estimate.clamp(1 << 10, MOST_CHUNKS) as usize, &mut verdict.rows).await?;
         while differing.contains(&true) && !verdict.is_partial {
             let mut suspects = this.suspects(&mut differing).await?;
-            verdict.restless_rows += this.settle(&mut suspects).await?;
+            let has_caught_up = this.settle(&mut suspects).await?;
+            verdict.restless_rows += suspects.extract_if(.., |_, suspect| suspect.strikes < STRIKES).count() as u64;
             let mut differences =
                 BTreeMap::from_iter(suspects.iter().map(|(id, it)| (id.clone(), this.difference(it))));
             if sides.job.repairs {
-                this.repair(&suspects).await?;
+                this.repair(&suspects, has_caught_up).await?;
                 this.settle(&mut suspects).await?;
                 differences.iter_mut().for_each(|(id, difference)| difference.is_repaired = !suspects.contains_key(id));
             }
@@ -175,8 +176,10 @@ impl<'a> Comparison<'a> {
         self.scan(side, keys.as_deref(), note).await.map(|()| seen)
     }
 
-    /// Leaves the suspects that really differ, and counts those that never came to rest.
-    async fn settle(&self, suspects: &mut Suspects) -> Result<u64> {
+    /// Leaves the suspects that really differ, and with too few strikes those that never came to rest. True if the
+    /// target was seen to catch up each time.
+    async fn settle(&self, suspects: &mut Suspects) -> Result<bool> {
+        let mut has_caught_up = true;
         suspects.values_mut().for_each(|suspect| suspect.strikes = 0);
         for _ in 0..LOOKS {
             let open = Vec::from_iter(suspects.iter().filter(|(_, suspect)| suspect.strikes < STRIKES));
@@ -187,7 +190,7 @@ impl<'a> Comparison<'a> {
             let mut target = self.look(TARGET, &open, |_, _, _| {}).await?;
             let mut after = before.clone();
             if target != before {
-                self.sides.outwait_lag(&self.shaped).await?;
+                has_caught_up &= self.sides.outwait_lag(&self.shaped).await?;
                 target = self.look(TARGET, &open, |_, _, _| {}).await?;
                 after = self.look(SOURCE, &open, |_, _, _| {}).await?;
             }
@@ -208,7 +211,7 @@ impl<'a> Comparison<'a> {
                 target != before && target != after
             });
         }
-        Ok(suspects.extract_if(.., |_, suspect| suspect.strikes < STRIKES).count() as u64)
+        Ok(has_caught_up)
     }
 
     fn difference(&self, Suspect { key, seen: [ours, theirs], .. }: &Suspect) -> Difference {
@@ -221,7 +224,15 @@ impl<'a> Comparison<'a> {
     }
 
     /// A row that has changed at the source since it was judged has a change in flight, and is left to that.
-    async fn repair(&self, suspects: &Suspects) -> Result<()> {
+    async fn repair(&self, suspects: &Suspects, has_caught_up: bool) -> Result<()> {
+        if !(has_caught_up
+            || suspects.is_empty()
+            || self.shaped.has_key()
+            || self.sides.sink.written(&self.shaped).await?[0].is_empty())
+        {
+            let cause = "it has no key, so a repair would double the rows that its changefeed has yet to write";
+            return Err(Error::config(cause, "repair it with -c while the changefeed runs, or resync it"));
+        }
         let mut all = Vec::from_iter(suspects);
         all.sort_by_key(|(_, suspect)| suspect.seen[SOURCE].0 > 0);
         for suspects in all.chunks(if self.shaped.has_key() { MENDS_AT_ONCE } else { usize::MAX }) {
@@ -239,7 +250,7 @@ impl<'a> Comparison<'a> {
                     };
                     mends.extend(std::iter::repeat_n(mend, count as usize));
                 }
-                Ok(mends)
+                Ok((mends, self.sides.source.head().await?.position))
             };
             self.sides.sink.mend(&self.shaped, confirm).await?;
         }

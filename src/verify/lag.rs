@@ -16,14 +16,15 @@ const QUIET: Duration = Duration::from_secs(3);
 const STUCK: Duration = Duration::from_secs(60);
 
 impl Sides {
-    pub(super) async fn outwait_lag(&self, table: &Table) -> Result<()> {
+    /// False if the target has merely stopped.
+    pub(super) async fn outwait_lag(&self, table: &Table) -> Result<bool> {
         let (head, id) = (self.source.head().await?.position, &self.job.definition.id);
-        let (mut last, mut moved) = (None, Instant::now());
+        let (mut first, mut last, mut moved) = (None, None, Instant::now());
         loop {
             let progress = match &self.job.data_dir {
                 Some(data_dir) => match Glimpse::take(data_dir, id)? {
-                    glimpse if glimpse.checkpoint >= head => return Ok(()),
-                    glimpse if moved.elapsed() > QUIET && !glimpse.is_running(data_dir) => return Ok(()),
+                    glimpse if glimpse.checkpoint >= head => return Ok(true),
+                    glimpse if moved.elapsed() > QUIET && !glimpse.is_running(data_dir) => return Ok(false),
                     glimpse if moved.elapsed() > STUCK => {
                         let cause = format!("changefeed {id} stands still at {}", glimpse.checkpoint);
                         return Err(Error::new(ErrorKind::Unavailable, cause, "verify it once it has caught up"));
@@ -31,13 +32,14 @@ impl Sides {
                     glimpse => vec![glimpse.checkpoint],
                 },
                 None => {
-                    let written = self.sink.written(table).await?;
-                    // One that does not move may be of another source.
-                    let has_passed = last.iter().flatten().zip(&written).any(|(old, new)| old < new && *new >= head);
+                    let [own, any] = self.sink.written(table).await?;
+                    // Progress that does not move may be of another source.
+                    let has_moved = *first.get_or_insert_with(|| own.clone()) != own;
+                    let has_passed = has_moved && own.iter().all(|position| *position >= head);
                     if has_passed || moved.elapsed() > QUIET {
-                        return Ok(());
+                        return Ok(has_passed);
                     }
-                    written
+                    own.into_iter().chain(any).map(|position| position.min(head)).collect()
                 }
             };
             if last.replace(progress.clone()) != Some(progress) {

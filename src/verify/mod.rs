@@ -51,9 +51,9 @@ pub struct Verdict {
 }
 
 impl Verdict {
-    /// Whether nothing is known to differ, once repairs are counted.
+    /// Whether it was compared and nothing is known to differ, once repairs are counted.
     pub fn is_equal(&self) -> bool {
-        !self.is_partial && !self.is_missing && self.differences.iter().all(|it| it.is_repaired)
+        !(self.is_partial || self.is_missing || self.is_filtered) && self.differences.iter().all(|it| it.is_repaired)
     }
 }
 

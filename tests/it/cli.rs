@@ -74,7 +74,8 @@ fn ids(ended: &Ended) -> Vec<i64> {
 fn assert_refused(ended: &Ended, words: &[&str]) {
     let lines: Vec<_> = ended.stderr.lines().collect();
     assert!(
-        matches!(lines[..], [cause, fix] if cause.starts_with("error: ") && fix.starts_with("  fix: ")),
+        matches!(lines[..], [cause, fix, ref further @ ..] if cause.starts_with("error: ") && fix.starts_with("  fix: ")
+            && further.iter().all(|line| line.starts_with("Also: "))),
         "{ended:?}"
     );
     assert!(
@@ -161,8 +162,6 @@ async fn bad_input_gets_one_message_and_leaves_nothing_on_the_source() {
     database.as_superuser(&format!("ALTER ROLE {} NOREPLICATION", database.name())).await;
     refused(&uri, &[], &["ALTER ROLE", "REPLICATION"]).await;
     database.as_superuser(&format!("ALTER ROLE {} REPLICATION", database.name())).await;
-    database.execute("INSERT INTO t VALUES (1)").await;
-    refused(&uri, &["--snapshot", "initial"], &["public.t already has rows", "--snapshot never"]).await;
 
     let running = Process::start(bench.run(&["--data-dir", "data", "--snapshot", "never"])).ready().await;
     assert_refused(&bench.catch_up(&[]).await, &["data is in use"]);

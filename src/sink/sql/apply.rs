@@ -82,9 +82,14 @@ impl<'a> Work<'a> {
         let mut script = start();
         follow_inserts(&runs, &mut script);
         session.run(&script).await.map_err(|failure| failure.error)?;
+        let mut repaired = BTreeMap::new();
+        for table in &tables {
+            repaired.insert(*table, self.sink.progress.repaired(session, *table).await?);
+        }
         for (target, run) in &runs {
             for &change in *run {
-                self.careful(target, change, session).await.map_err(|error| rejected(change, error))?;
+                let may_be_there = repaired[&change.table().id].is_some_and(|version| change.version() <= version);
+                self.careful(target, change, may_be_there, session).await.map_err(|error| rejected(change, error))?;
             }
         }
         Ok(())
@@ -135,23 +140,46 @@ impl<'a> Work<'a> {
         Cascader { sink: self.sink, span: self.span, session, script }
     }
 
-    /// A whole row is written whether or not the target had the one that it replaces.
-    async fn careful(&self, target: &Target, change: Change<'_>, session: &mut dyn Session) -> Result<()> {
-        let mut script = Script::default();
-        if let Some(row) = change.after().filter(|_| target.is_filtered && change.changes_key()) {
-            target.statements(&mut script).delete(&[row])?;
+    /// A whole row is written whether or not the target had the one that it replaces. With `may_be_there`, a repair may
+    /// have written the outcome of this change and of later ones.
+    async fn careful(
+        &self,
+        target: &Target,
+        change: Change<'_>,
+        may_be_there: bool,
+        session: &mut dyn Session,
+    ) -> Result<()> {
+        let (mut script, overwrites) = (Script::default(), target.has_key && (target.is_filtered || may_be_there));
+        let mut is_moved = false;
+        if let Some(row) = change.after().filter(|_| overwrites && change.changes_key()) {
+            if target.is_filtered || is_complete(row) {
+                target.statements(&mut script).delete(&[row])?;
+            } else {
+                // The values that the change lacks are under the new key, if that is there.
+                let mut attempt = Script::default();
+                target.statements(&mut attempt).update(row.key_columns(), row)?;
+                match session.run(&attempt).await {
+                    Err(failure) if failure.reason != Reason::RowMissing => return Err(failure.error),
+                    outcome => is_moved = outcome.is_ok(),
+                }
+            }
         }
-        match change.after().filter(|_| change.op() == Op::Insert && target.is_filtered && target.has_key) {
-            Some(row) => target.statements(&mut script).update(row.key_columns(), row)?,
-            None => single(target, change, &mut script)?,
+        match (change.before(), change.after()) {
+            (Some(old), _) if is_moved => target.statements(&mut script).delete(&[old])?,
+            (_, Some(row)) if overwrites && change.op() == Op::Insert => {
+                target.statements(&mut script).update(row.key_columns(), row)?
+            }
+            _ => single(target, change, &mut script)?,
         }
         let mut outcome = session.run(&script).await;
-        if let (Err(Failure { reason: Reason::RowMissing, .. }), Some(row)) = (&outcome, change.after())
-            && is_complete(row)
-        {
-            script = Script::default();
-            target.statements(&mut script).insert(row)?;
-            outcome = session.run(&script).await;
+        if let (Err(Failure { reason: Reason::RowMissing, .. }), Some(row)) = (&outcome, change.after()) {
+            if is_complete(row) {
+                script = Script::default();
+                target.statements(&mut script).insert(row)?;
+                outcome = session.run(&script).await;
+            } else if may_be_there {
+                outcome = Ok(());
+            }
         }
         outcome.map_err(|Failure { error, position, .. }| {
             let offset = position.and_then(|position| script.sql.char_indices().nth(position));

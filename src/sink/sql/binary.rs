@@ -71,7 +71,9 @@ pub(super) fn put(slot: &Slot, value: Value<'_>, scratch: &mut String, out: &mut
         }
         (Wire::Uuid, Value::Text(uuid)) if uuid.len() == 36 => {
             let mut digits = uuid.chars().filter(|c| *c != '-').map(|c| c.to_digit(16));
-            (0..16).try_for_each(|_| Some(out.push((digits.next()?? << 4 | digits.next()??) as u8)))?;
+            for _ in 0..16 {
+                out.push((digits.next()?? << 4 | digits.next()??) as u8);
+            }
         }
         (wire @ (Wire::Text | Wire::Varchar | Wire::Bpchar | Wire::Json | Wire::Jsonb | Wire::Numeric), _) => {
             let (Text::Bare(text) | Text::Quoted(text)) = text(Engine::Postgres, slot, value, scratch).ok()? else {

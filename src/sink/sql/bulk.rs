@@ -47,7 +47,8 @@ impl Target {
         let written = places().try_for_each(|(_, Place { slot, .. })| {
             let (from, column) = (script.data.len(), values.iter_mut().map(Iterator::next));
             binary::put_array(slot, column, &mut scratch, &mut script.data)?;
-            Some(arrays.push(from..script.data.len()))
+            arrays.push(from..script.data.len());
+            Some(())
         });
         let list = |key: bool, separator: &str| {
             let chosen = places().filter(|(_, place)| place.is_key == key);

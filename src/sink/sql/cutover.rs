@@ -99,10 +99,14 @@ impl Sql {
     }
 }
 
+pub(super) fn is_key(index: &Index, table: &Table) -> bool {
+    index.is_unique && index.columns.iter().eq(table.key_in_order().map(|(_, column)| &column.name))
+}
+
 /// The statement that makes an index, unless the target has it.
 fn making(index: &Index, table: &Table, target: &Target, is_native: bool, present: &HashSet<String>) -> Option<String> {
     let (engine, quoted) = (target.engine, &target.quoted);
-    let is_key = index.is_unique && index.columns.iter().eq(table.key_in_order().map(|(_, column)| &column.name));
+    let is_key = is_key(index, table);
     // In PostgreSQL no two indexes of a schema have the same name.
     let is_named_alike = engine != Engine::Postgres || is_native && table.name.table == table.source_name().table;
     let mut name = if is_named_alike { index.name.clone() } else { format!("{}_{}", table.name.table, index.name) };

@@ -100,13 +100,15 @@ pub struct Shared {
     open_transactions: Arc<Semaphore>,
     /// A write takes its span's out, and puts it back only if it succeeds.
     spans: Mutex<HashMap<SpanId, Opened>>,
-    /// Each with the count in `renewals` that it was found under.
-    targets: Mutex<LayoutCache<Option<(u64, Arc<Target>)>>>,
+    targets: Mutex<LayoutCache<Option<Found>>>,
     /// How often each table may have got a shadow or new indexes, or lost them.
     renewals: Mutex<HashMap<TableId, u64>>,
     /// The layout under which each table that follows a cascade is written, by its name at the source.
     followers: Mutex<HashMap<TableName, Option<Arc<Target>>>>,
 }
+
+/// With the count in `renewals` that it was found under.
+type Found = (u64, Arc<Target>);
 
 struct Opened {
     claim: Arc<Claim>,
@@ -287,7 +289,12 @@ impl Sink for Sql {
         if !self.is_installed.swap(true, std::sync::atomic::Ordering::Relaxed) {
             self.connect().await?;
         }
-        self.blame(self.resolve(&expected.table, expected.is_copied).await.map(|target| target.is_divisible))
+        let (table, target) = (&expected.table, self.blame(self.resolve(&expected.table, expected.is_copied).await)?);
+        // A table of ours gets the source's indexes when its copy ends.
+        let gains_key = expected.is_copied
+            && target.is_ours
+            && table.indexes.iter().any(|it| it.is_unique && !cutover::is_key(it, table));
+        Ok(target.is_divisible && !gains_key)
     }
 
     async fn instance(&self) -> Result<Option<String>> {

@@ -1,7 +1,7 @@
 //! What a target must have before a changefeed can write to it. Nothing is made here.
 
 use super::progress::Progress;
-use super::refill::has_rows;
+use super::refill::{has_rows, occupied};
 use super::session::Session;
 use super::target::Target;
 use super::{Sql, missing};
@@ -47,10 +47,11 @@ impl Sql {
         };
         let target = Target::new(session.engine(), table, found, false)?;
         require(session, &table.name, false).await?;
-        if expected.must_be_empty && has_rows(session, &target).await? {
-            let remedy =
-                "empty it; or pass --on-existing-rows replace to copy over them, or --snapshot never to keep them";
-            return Err(Error::new(ErrorKind::Prerequisite, format!("{} already has rows", table.name), remedy));
+        let has_rows = expected.is_copied && has_rows(session, &target).await?;
+        if has_rows && expected.must_be_empty {
+            return Err(occupied(table));
+        } else if has_progress && expected.is_copied && (has_rows || !target.are_independent) {
+            require(session, &TableName::new("tidemill", "copy_…"), true).await?;
         }
         Ok(())
     }

@@ -82,7 +82,7 @@ impl Progress {
     }
 
     pub async fn is_installed(session: &mut dyn Session) -> Result<bool> {
-        Ok(session.describe(&TableName::new("tidemill", "copies")).await?.is_some())
+        Ok(session.describe(&TableName::new("tidemill", "repairs")).await?.is_some())
     }
 
     /// Makes the tables, unless they are there. A user who may not make them can have that done beforehand.
@@ -105,6 +105,8 @@ impl Progress {
                  PRIMARY KEY (incarnation, table_id, hash_start)) {options};
              CREATE TABLE IF NOT EXISTS tidemill.copies (incarnation varchar(64) {bytewise}, table_id bigint,
                  shadow varchar(64) {bytewise} NOT NULL, PRIMARY KEY (incarnation, table_id)) {options};
+             CREATE TABLE IF NOT EXISTS tidemill.repairs (incarnation varchar(64) {bytewise}, table_id bigint,
+                 version char(40) {bytewise} NOT NULL, PRIMARY KEY (incarnation, table_id)) {options};
              COMMIT"
         );
         session.query(&statements).await.map(drop).map_err(|error| error.about("cannot make the schema tidemill"))
@@ -114,7 +116,8 @@ impl Progress {
         self.install(session).await?;
         let ours = self.ours(session.engine());
         self.drop_shadows(session, None, "").await?;
-        let tables = ["copies", "progress", "changefeeds"].map(|it| format!("DELETE FROM tidemill.{it} WHERE {ours}"));
+        let tables = ["repairs", "copies", "progress", "changefeeds"]
+            .map(|it| format!("DELETE FROM tidemill.{it} WHERE {ours}"));
         session.run(&Script::of(tables)).await.map_err(|failure| failure.error)
     }
 
@@ -156,6 +159,23 @@ impl Progress {
             .filter(|name| name.starts_with(&prefix) && (below.is_empty() || **name < *below));
         let script = Script::of(ours.map(|name| format!("DROP TABLE IF EXISTS tidemill.{}", engine.quote(&name))));
         session.run(&script).await.map_err(|failure| failure.error)
+    }
+
+    /// Tells every changefeed of the table that some of its rows may have the changes up to `position` already.
+    pub fn note_repair(script: &mut Script, table: TableId, position: Position) {
+        let (table, version) = (table.0.cast_signed(), encode(Version { position, ordinal: u32::MAX }));
+        script.add(format_args!("DELETE FROM tidemill.repairs WHERE table_id = {table}"));
+        script.add(format_args!(
+            "INSERT INTO tidemill.repairs SELECT DISTINCT incarnation, table_id, '{version}' FROM tidemill.progress WHERE table_id = {table}"
+        ));
+    }
+
+    /// What [`note_repair`](Self::note_repair) has last said of the table.
+    pub async fn repaired(&self, session: &mut dyn Session, table: TableId) -> Result<Option<Version>> {
+        let (ours, table) = (self.ours(session.engine()), table.0.cast_signed());
+        let row =
+            session.query(&format!("SELECT version FROM tidemill.repairs WHERE {ours} AND table_id = {table}")).await?;
+        Ok(row.concat().pop().and_then(|version| decode_version(&version)))
     }
 
     pub async fn has_written(&self, session: &mut dyn Session, table: TableId) -> Result<bool> {

@@ -8,10 +8,16 @@ use super::progress::Claim;
 use super::session::{Engine, MAKER, MAKER_OWES_KEY, Script, Session};
 use super::target::{KeyState, Target};
 use crate::change::{Change, Table, TableName};
-use crate::error::Result;
+use crate::config::ExistingRows;
+use crate::error::{Error, ErrorKind, Result};
 
 pub(super) async fn has_rows(session: &mut dyn Session, target: &Target) -> Result<bool> {
     Ok(!session.query(&format!("SELECT 1 FROM {} LIMIT 1", target.only)).await?.is_empty())
+}
+
+pub(super) fn occupied(table: &Table) -> Error {
+    let remedy = "empty it; or pass --on-existing-rows replace to copy over them, or --snapshot never to keep them";
+    Error::new(ErrorKind::Prerequisite, format!("{} already has rows", table.name), remedy)
 }
 
 impl Sql {
@@ -36,7 +42,8 @@ impl Sql {
                 .await
                 .map_err(|failure| failure.error.about(&format!("the copy of {}", change.table())))?;
         }
-        Ok(self.renew(change.table().id))
+        self.renew(change.table().id);
+        Ok(())
     }
 
     async fn patient_session(&self) -> Result<Box<dyn Session>> {
@@ -67,8 +74,17 @@ impl Sql {
         let (table, target) = (change.table(), self.resolve(change.table(), true).await?);
         let (mut session, engine) = (self.patient_session().await?, target.engine);
         let earlier = self.progress.shadow(&mut *session, table.id).await?;
+        let has_other_rows = earlier != Some(None) && has_rows(&mut *session, &target).await?;
+        // They have come since the table was checked.
+        if has_other_rows
+            && earlier.is_none()
+            && !change.replaces_rows()
+            && self.context.existing_rows == ExistingRows::Refuse
+        {
+            return Err(occupied(table));
+        }
         // Rows from two views may collide in another unique key, until the changes between the views have come.
-        let is_in_place = earlier == Some(None) || target.are_independent && !has_rows(&mut *session, &target).await?;
+        let is_in_place = earlier == Some(None) || target.are_independent && !has_other_rows;
         let (shadow, mut work) = (self.progress.shadow_name(table.id, claim), Script::default());
         if is_in_place {
             target.statements(&mut work).clear();

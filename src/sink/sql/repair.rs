@@ -5,7 +5,7 @@ use super::progress::{Progress, decode_version};
 use super::session::Script;
 use super::target::{Described, Target};
 use crate::change::{Position, RowBuf, Table};
-use crate::error::Result;
+use crate::error::{Error, Result};
 
 /// How one row is brought into line.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -25,42 +25,59 @@ impl Sql {
         self.finish(session, found.map(|target| target.is_some()))
     }
 
-    /// The newest change to the table that each changefeed has written.
-    pub(crate) async fn written(&self, table: &Table) -> Result<Vec<Position>> {
+    /// How far each part of the table has been written, and the furthest of any table for each changefeed that has it.
+    pub(crate) async fn written(&self, table: &Table) -> Result<[Vec<Position>; 2]> {
         let (mut session, id) = (self.blame(self.session().await)?, table.id.0.cast_signed());
+        let own = format!("FROM tidemill.progress WHERE table_id = {id}");
+        let queries = [
+            format!("SELECT version {own} ORDER BY incarnation, hash_start"),
+            format!(
+                "SELECT max(version) FROM tidemill.progress WHERE incarnation IN (SELECT incarnation {own}) GROUP BY incarnation ORDER BY incarnation"
+            ),
+        ];
         let read = async {
-            if !Progress::is_installed(&mut *session).await? {
-                return Ok(Vec::new());
+            let mut written = [Vec::new(), Vec::new()];
+            if Progress::is_installed(&mut *session).await? {
+                for (positions, query) in written.iter_mut().zip(queries) {
+                    positions.extend(
+                        session
+                            .query(&query)
+                            .await?
+                            .concat()
+                            .iter()
+                            .filter_map(|it| Some(decode_version(it)?.position)),
+                    );
+                }
             }
-            let query = format!(
-                "SELECT max(version) FROM tidemill.progress WHERE incarnation IN
-                     (SELECT incarnation FROM tidemill.progress WHERE table_id = {id}) GROUP BY incarnation ORDER BY incarnation"
-            );
-            Ok(session
-                .query(&query)
-                .await?
-                .concat()
-                .iter()
-                .filter_map(|it| Some(decode_version(it)?.position))
-                .collect())
+            Ok(written)
         };
         let written = read.await;
         self.finish(session, written)
     }
 
-    /// Keeps every changefeed from writing the table, asks `confirm` what is still to be done, and does that.
+    /// Keeps every changefeed from writing the table, asks `confirm` what is still to be done, and does that. It also
+    /// gives a position that no change in those rows lies beyond.
     pub(crate) async fn mend(
         &self,
         table: &Table,
-        confirm: impl Future<Output = Result<Vec<(Mend, RowBuf)>>>,
+        confirm: impl Future<Output = Result<(Vec<(Mend, RowBuf)>, Position)>>,
     ) -> Result<()> {
         let mend = async {
             let (target, mut session) = (self.resolve(table, true).await?, self.session().await?);
-            let lock =
-                format!("UPDATE tidemill.progress SET writer = writer WHERE table_id = {}", table.id.0.cast_signed());
-            let lock = Progress::is_installed(&mut *session).await?.then_some(&*lock);
-            session.run(&Script::of(["BEGIN"].into_iter().chain(lock))).await.map_err(|failure| failure.error)?;
-            let (mut mends, mut script) = (confirm.await?, Script::default());
+            let (its, is_installed) =
+                (format!("table_id = {}", table.id.0.cast_signed()), Progress::is_installed(&mut *session).await?);
+            let lock = format!("UPDATE tidemill.progress SET writer = writer WHERE {its}");
+            session
+                .run(&Script::of(["BEGIN"].into_iter().chain(is_installed.then_some(&*lock))))
+                .await
+                .map_err(|failure| failure.error)?;
+            if is_installed && !session.query(&format!("SELECT 1 FROM tidemill.copies WHERE {its}")).await?.is_empty() {
+                return Err(Error::config("a copy to the table is unfinished", "finish it, or remove its changefeed"));
+            }
+            let ((mut mends, position), mut script) = (confirm.await?, Script::default());
+            if is_installed {
+                Progress::note_repair(&mut script, table.id, position);
+            }
             // Rows that are in the way of others go first.
             mends.sort_by_key(|(mend, _)| *mend);
             for (mend, row) in &mends {

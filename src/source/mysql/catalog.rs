@@ -104,11 +104,12 @@ pub async fn name_of(server: &Server, table: TableId) -> Result<TableName> {
         tables(server).await?;
     }
     let name = server.names.lock().get(&table).cloned();
-    name.ok_or_else(|| Error::new(ErrorKind::Unavailable, "a table was dropped meanwhile", "try again"))
+    name.ok_or_else(|| dropped("a table"))
 }
 
-pub fn dropped(name: &TableName) -> Error {
-    Error::new(ErrorKind::Unavailable, format!("{name} was dropped meanwhile"), "try again")
+pub fn dropped(name: impl std::fmt::Display) -> Error {
+    let cause = format!("{name} was dropped meanwhile, or this user may no longer see it");
+    Error::new(ErrorKind::Unavailable, cause, "GRANT SELECT on it, or leave it out of the table filter")
 }
 
 /// The foreign keys that change rows without the log saying so.

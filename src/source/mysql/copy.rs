@@ -77,12 +77,8 @@ pub async fn copy(server: &Arc<Server>, request: CopyRequest) -> Result<TableCop
         }
         scans.push(scan_of(table, route));
     }
-    let (tables, may_yield) = (scans.iter().map(|scan| scan.table.clone()).collect(), names.len() == 1);
-    Ok(TableCopy {
-        view: View::at(position),
-        tables,
-        chunks: Box::new(Readers::start(leader, others, scans, may_yield)),
-    })
+    let tables = scans.iter().map(|scan| scan.table.clone()).collect();
+    Ok(TableCopy { view: View::at(position), tables, chunks: Box::new(Readers::start(leader, others, scans)) })
 }
 
 /// Begins the sessions' transactions, and gives the position up to which they show every change to the tables.
@@ -163,7 +159,7 @@ pub async fn scan(
         (scan_of(table, route), if keys.is_some() { 0 } else { description::size(server, name).await?.bytes });
     let others = hire(bytes, 1, || Reader::connect(server.clone())).await?;
     let table = scan.table.clone();
-    Ok(Some((table, Box::new(Readers::start(Reader::connect(server.clone()).await?, others, vec![scan], false)))))
+    Ok(Some((table, Box::new(Readers::start(Reader::connect(server.clone()).await?, others, vec![scan])))))
 }
 
 pub async fn estimate(server: &Server, table: TableId) -> Result<u64> {
@@ -193,6 +189,11 @@ pub async fn locate(server: &Server, keys: Keys<'_>, bookmarks: &[&str]) -> Resu
 #[async_trait]
 impl Session for Reader {
     type Parsing = ();
+    type Server = Server;
+
+    fn server(&self) -> Arc<Server> {
+        self.server.clone()
+    }
 
     async fn read(&mut self, sql: &str, outlet: &mut Outlet<()>) -> Result<()> {
         let (table, failed) = (outlet.scan.table.clone(), |error| Fault::from(error).error);
@@ -205,7 +206,10 @@ impl Session for Reader {
                     for (index, column) in table.columns.iter().enumerate() {
                         let pushed = match row.as_ref(index) {
                             Some(mysql_async::Value::Bytes(text)) => selection::push(column, text, &mut outlet.row),
-                            _ => Some(outlet.row.push(Value::Null)),
+                            _ => {
+                                outlet.row.push(Value::Null);
+                                Some(())
+                            }
                         };
                         let cause = || format!("a value in column {} of {table} cannot be read", column.name);
                         pushed.ok_or_else(|| Error::data(cause(), "exclude the table"))?;
@@ -224,9 +228,9 @@ impl Session for Reader {
     }
 
     /// Whoever waits for an exclusive lock holds up a newcomer.
-    async fn is_in_the_way(&mut self, scan: &Scan<()>) -> Result<bool> {
+    async fn is_in_the_way(server: &Server, scan: &Scan<()>) -> Result<bool> {
         let probe = format!("SELECT 1 FROM {} LIMIT 0", scan.from);
-        timeout(Duration::from_secs(1), self.server.rows(&probe)).await.map_or(Ok(true), |rows| rows.map(|_| false))
+        timeout(Duration::from_secs(2), server.rows(&probe)).await.map_or(Ok(true), |rows| rows.map(|_| false))
     }
 
     async fn finish(self) {

@@ -22,7 +22,7 @@ use crate::source::readers::{Outlet, PATIENCE, RANGE_BYTES, Readers, Session, hi
 use crate::source::scan::{Keys, Order, Route, Scan};
 use crate::source::{Chunks, CopyRequest, TableCopy};
 
-const WRITERS_DEADLINE: Duration = Duration::from_secs(5);
+const WRITERS_DEADLINE: Duration = Duration::from_secs(15);
 
 struct Reader {
     server: Arc<Server>,
@@ -31,7 +31,7 @@ struct Reader {
     is_leader: bool,
 }
 
-/// Each column's type, and the relations that hold the rows.
+/// Each column's type, and the query that says whether anyone waits for the leader's lock.
 struct Parsing(Vec<Field>, String);
 
 fn source_of(tree: &Tree) -> String {
@@ -64,12 +64,13 @@ async fn open(server: &Arc<Server>, ids: &[TableId], wanted: Wanted<'_>) -> Outc
     let named = |survey: &Survey| ids.iter().map(|id| survey.require(*id).map(source_of)).collect::<Result<Vec<_>>>();
     let survey = Survey::take(server, &mut sql, Some(ids)).await?;
     let names = named(&survey)?;
-    if matches!(wanted, Wanted::Copy(_)) {
+    // The first pass has waited for the commits that do not come as changes.
+    if matches!(wanted, Wanted::Copy(None)) {
         outwait_committers(&mut sql, &survey).await?;
     }
-    let export = "SELECT pg_current_snapshot(), pg_export_snapshot()";
+    let export = "SELECT pg_current_snapshot(), pg_export_snapshot(), pg_backend_pid()";
     let taken = sql.execute(Step::Copy, &format!("{}; {export}", beginning(None, &names.join(",")))).await?;
-    let [snapshot, exported] = &taken[..] else { return Err(garbled("no snapshot").into()) };
+    let [snapshot, exported, pid] = &taken[..] else { return Err(garbled("no snapshot").into()) };
     let survey = Survey::take(server, &mut sql, Some(ids)).await?;
     if named(&survey)? != names {
         return Err(Error::new(ErrorKind::Unavailable, "a table was just renamed", "try again").into());
@@ -96,7 +97,11 @@ async fn open(server: &Arc<Server>, ids: &[TableId], wanted: Wanted<'_>) -> Outc
         };
         bytes += if matches!(wanted, Wanted::Look(Some(_))) { 0 } else { size.bytes };
         let values = table.columns.iter().map(|column| escape_identifier(&column.name)).collect();
-        let parsing = Parsing(layout.fields, array(relations(tree)));
+        let waiters = format!(
+            "SELECT EXISTS (SELECT FROM pg_locks WHERE NOT granted AND relation = ANY ('{}') AND {pid} = ANY (pg_blocking_pids(pid)))",
+            array(relations(tree))
+        );
+        let parsing = Parsing(layout.fields, waiters);
         scans.push(Scan { table, parsing, from: from.clone(), values, filter, route });
     }
     let join = || {
@@ -112,9 +117,9 @@ async fn open(server: &Arc<Server>, ids: &[TableId], wanted: Wanted<'_>) -> Outc
         Ok(View { position: head(&mut *server.sql().await?).await?.position, hidden: hidden_ids(snapshot) })
     };
     let (others, view) = tokio::try_join!(hire(bytes, usize::MAX, join).map_err(Fault::from), view)?;
-    let (tables, may_yield) = (scans.iter().map(|scan| scan.table.clone()).collect(), ids.len() == 1);
+    let tables = scans.iter().map(|scan| scan.table.clone()).collect();
     let leader = Reader { server: server.clone(), sql, is_leader: true };
-    Ok(TableCopy { view, tables, chunks: Box::new(Readers::start(leader, others, scans, may_yield)) })
+    Ok(TableCopy { view, tables, chunks: Box::new(Readers::start(leader, others, scans)) })
 }
 
 pub async fn copy(server: &Arc<Server>, request: CopyRequest) -> Outcome<TableCopy> {
@@ -153,7 +158,7 @@ async fn outwait_committers(sql: &mut Connection, survey: &Survey) -> Outcome<()
         if Instant::now() >= deadline {
             let who = pid.map_or("a prepared transaction".to_owned(), |pid| format!("backend {pid}"));
             let cause = format!("the copy waits for {who}, which has written to {table} and not finished");
-            let remedy = "wait for it or end it, and check the server's synchronous standbys";
+            let remedy = "wait for it or end it, and check the server's synchronous standbys; with GRANT pg_read_all_stats, idle transactions are not waited for";
             return Err(Error::new(ErrorKind::Unavailable, cause, remedy).into());
         }
         sleep(Duration::from_millis(10)).await;
@@ -192,6 +197,11 @@ pub async fn locate(server: &Server, keys: Keys<'_>, bookmarks: &[&str]) -> Outc
 #[async_trait]
 impl Session for Reader {
     type Parsing = Parsing;
+    type Server = Server;
+
+    fn server(&self) -> Arc<Server> {
+        self.server.clone()
+    }
 
     async fn read(&mut self, sql: &str, outlet: &mut Outlet<Parsing>) -> Result<()> {
         let (scan, mut parser) = (outlet.scan.clone(), Parser::default());
@@ -216,13 +226,9 @@ impl Session for Reader {
         }
     }
 
-    async fn is_in_the_way(&mut self, scan: &Scan<Parsing>) -> Result<bool> {
-        let query = format!(
-            "SELECT EXISTS (SELECT FROM pg_locks WHERE NOT granted AND relation = ANY ('{}')
-                              AND pg_backend_pid() = ANY (pg_blocking_pids(pid)))",
-            scan.parsing.1
-        );
-        Ok(self.sql.execute(Step::Query, &query).await.map_err(Fault::into_error)?.concat() == "t")
+    async fn is_in_the_way(server: &Server, scan: &Scan<Parsing>) -> Result<bool> {
+        let ask = async { server.sql().await?.execute(Step::Query, &scan.parsing.1).await };
+        Ok(ask.await.map_err(Fault::into_error)?.concat() == "t")
     }
 
     async fn finish(mut self) {

@@ -62,3 +62,21 @@ async fn existing_rows_are_refused_unless_they_are_to_be_replaced(engine: Engine
     assert_eq!(target.lines("SELECT * FROM v").await, ["5"]);
     runtime.shutdown().await.unwrap();
 }
+
+#[tokio::test]
+#[ignore = "needs servers: tests/run"]
+async fn rows_that_come_between_the_check_and_the_copy_are_refused_too() {
+    let (source, target) = Db::pair(Engine::Postgres, Engine::Postgres).await;
+    source.execute(&wide_table("t", 5)).await;
+    let (runtime, mut writer) =
+        (start(copying(&source, &target.uri()).tables(["shop.t", "shop.l*"])).await, target.connect().await);
+    try_catch_up(&runtime).await.unwrap();
+    // The new writer has to wait for the changefeed's row.
+    writer.rows("BEGIN; SELECT FROM tidemill.changefeeds FOR UPDATE").await;
+    source.execute(&wide_table("late", 5)).await;
+    crate::support::eventually("it is taken on", async || runtime.status(crate::sql::FEED).unwrap().copy).await;
+    writer.rows("INSERT INTO late VALUES (9, 9, 'mine'); COMMIT").await;
+    assert_error(&try_catch_up(&runtime).await.unwrap_err(), ErrorKind::Prerequisite, &["shop.late already has rows"]);
+    assert_eq!(target.lines("SELECT pad FROM late").await, ["mine"]);
+    runtime.shutdown().await.unwrap();
+}

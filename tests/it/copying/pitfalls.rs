@@ -65,8 +65,14 @@ async fn s2_a_commit_that_is_logged_and_not_yet_visible_is_kept() {
             })
             .await;
             if resyncs { runtime.resync(FEED, ["shop.t"]).await } else { runtime.resume(FEED).await }.unwrap();
-            let error = eventually("the copy says why it waits", async || runtime.status(FEED).unwrap().error).await;
-            assert_error(&error, ErrorKind::Unavailable, &["waits for backend", "shop.t", "synchronous standbys"]);
+            if resyncs {
+                let error =
+                    eventually("the copy says why it waits", async || runtime.status(FEED).unwrap().error).await;
+                assert_error(&error, ErrorKind::Unavailable, &["waits for backend", "shop.t", "synchronous standbys"]);
+            } else {
+                let rows = || runtime.status(FEED).unwrap().copy.map_or(3_000, |copy| copy.rows);
+                eventually("the rest is read without the commit", async || (rows() == 3_000).then_some(())).await;
+            }
             database.as_superuser(&format!("SELECT pg_cancel_backend(pid) {waiting}")).await;
         };
         tokio::join!(stalled, go_on);
@@ -204,6 +210,15 @@ async fn s8_a_rejected_last_row_is_not_done(engine: Engine) {
 async fn s8_a_table_rewritten_in_mid_copy_loses_nothing(engine: Engine) {
     let (source, target) = Db::pair(engine, Engine::Postgres).await;
     source.execute(&wide_table("t", 20_000)).await;
+    rewrite(source, target).await;
+
+    let (source, target) = Db::pair(engine, Engine::Postgres).await;
+    let keyless = wide_table("t", 20_000).replace(" PRIMARY KEY", "");
+    source.execute(&(keyless + if source.is_postgres() { "; ALTER TABLE t REPLICA IDENTITY FULL" } else { "" })).await;
+    rewrite(source, target).await;
+}
+
+async fn rewrite(source: Db, target: Db) {
     let runtime = start(copying(&source, &target.uri()).catch_up_rate(SLOW)).await;
     mid_copy(&runtime).await;
     source
@@ -253,6 +268,30 @@ async fn s8_row_security_and_a_missing_privilege_are_errors_before_and_in_mid_co
             runtime.pause(FEED).await.unwrap();
         }
     }
+    try_catch_up(&runtime).await.unwrap();
+    assert_same(&source, &target, &["t"]).await;
+    runtime.shutdown().await.unwrap();
+}
+
+#[tokio::test]
+#[ignore = "needs servers: tests/run"]
+async fn s8_a_table_that_mysql_hides_in_mid_copy_is_not_taken_for_dropped() {
+    let (source, target) = Db::pair(Engine::MySql, Engine::Postgres).await;
+    let Db::MySql(server) = &source else { unreachable!() };
+    let (user, tables) = ("cdc@'127.0.0.1'", format!("{}; {}", wide_table("a", 1), wide_table("t", 3_000)));
+    let grant = |table| format!("GRANT SELECT ON shop.{table} TO {user}");
+    source.execute(&format!("{tables}; REVOKE SELECT ON *.* FROM {user}; {}; {}", grant("a"), grant("t"))).await;
+    let feed = || Changefeed::new(FEED, server.uri()).sink(target.uri());
+    let runtime = start(feed().catch_up_rate(SLOW)).await;
+    mid_copy(&runtime).await;
+    runtime.pause(FEED).await.unwrap();
+    source.execute(&format!("REVOKE SELECT ON shop.t FROM {user}")).await;
+    runtime.resume(FEED).await.unwrap();
+    let stands = async || Some(runtime.status(FEED).unwrap()).filter(|it| it.error.is_some() || it.copy.is_none());
+    let status = eventually("the copy gets no further", stands).await;
+    assert!(status.consistent_from.is_none() && status.error.unwrap().remedy().contains("GRANT SELECT"));
+    source.execute(&grant("t")).await;
+    runtime.create(feed()).await.unwrap();
     try_catch_up(&runtime).await.unwrap();
     assert_same(&source, &target, &["t"]).await;
     runtime.shutdown().await.unwrap();

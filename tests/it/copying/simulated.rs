@@ -81,7 +81,10 @@ impl Sink for Replica {
         }
         match fate {
             0 | 1 => Err(Error::new(ErrorKind::Unavailable, "the answer was lost", "none")),
-            _ => Ok(batch.ack()),
+            _ => {
+                batch.ack();
+                Ok(())
+            }
         }
     }
 }
@@ -138,12 +141,12 @@ impl Shop {
 /// Gives how many times each table lost its rows to a reset, and how often it was asked for.
 async fn run(simulation: &Simulation, seed: u64) -> Vec<(u32, u32)> {
     let mut random = fastrand::Rng::with_seed(seed);
-    let (is_exact, tables, violations) = (seed % 2 == 0, BTreeMap::new(), Vec::new());
+    let (is_exact, tables, violations) = (seed.is_multiple_of(2), BTreeMap::new(), Vec::new());
     let target = Target { tables, is_exact, fails: true, random: random.fork(), violations };
     let (replica, source) = (Replica(Arc::new(Mutex::new(target))), simulation.memory_source());
     // Without progress in the target, a replay of a partial change cannot be right even in a plain stream.
     let mut shop =
-        Shop { source: source.clone(), tables: Vec::new(), random: random.fork(), is_awkward: seed % 4 == 0 };
+        Shop { source: source.clone(), tables: Vec::new(), random: random.fork(), is_awkward: seed.is_multiple_of(4) };
     [900, 300, 0].into_iter().for_each(|rows| shop.add_table(rows));
     let (sink, mut asked) = (replica.clone(), vec![0; 4]);
     let builder = Runtime::builder().source("memory", source).sink("replica", move |_: &SinkContext| Ok(sink.clone()));

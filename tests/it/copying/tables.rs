@@ -42,7 +42,7 @@ async fn others_stream_while_a_table_is_added_and_resynced(engine: Engine) {
         target.execute("INSERT INTO b VALUES (0, 1, '')").await;
     }
     let ours = target.lines("SELECT table_name FROM information_schema.tables WHERE table_schema = 'tidemill'").await;
-    assert_eq!(ours, ["changefeeds", "copies", "progress"]);
+    assert_eq!(ours, ["changefeeds", "copies", "progress", "repairs"]);
     runtime.shutdown().await.unwrap();
 }
 
@@ -58,6 +58,7 @@ async fn a_table_created_later_is_taken_on(engine: Engine) {
     source.execute(&format!("{}; UPDATE a SET n = 1", wide_table("c", 3))).await;
     assert_error(&try_catch_up(&runtime).await.unwrap_err(), ErrorKind::Prerequisite, &["shop.c already has rows"]);
     assert_eq!(runtime.status(FEED).unwrap().state, State::Warning);
+    runtime.resync(FEED, ["shop.a"]).await.unwrap();
     target.execute("DELETE FROM c").await;
     eventually("it tries again", async || try_catch_up(&runtime).await.ok()).await;
     assert_same(&source, &target, &["a", "b", "c"]).await;
@@ -180,4 +181,35 @@ async fn a_copy_alone_finishes_and_leaves_nothing_on_the_source() {
         let Db::Postgres(database) = &source else { unreachable!() };
         assert_eq!((database.slots().await, database.publications().await), (vec![], vec![]));
     }
+}
+
+#[tokio::test]
+#[ignore = "needs servers: tests/run"]
+async fn a_table_that_cannot_be_taken_on_holds_up_no_other() {
+    let (source, target) = Db::pair(Engine::Postgres, Engine::Postgres).await;
+    source.execute(&wide_table("a", 1)).await;
+    let runtime = start(copying(&source, &target.uri())).await;
+    source.execute(&format!("CREATE TABLE bare (n int); {}", wide_table("b", 5))).await;
+    let made = "SELECT count(*) FROM pg_tables WHERE tablename = 'b'";
+    eventually("it is made", async || (target.lines(made).await == ["1"]).then_some(())).await;
+    eventually("it is copied", async || (target.lines("SELECT count(*) FROM b").await == ["5"]).then_some(())).await;
+    assert!(try_catch_up(&runtime).await.unwrap_err().cause().contains("shop.bare"));
+    runtime.shutdown().await.unwrap();
+}
+
+#[tokio::test]
+#[ignore = "needs servers: tests/run"]
+async fn a_table_left_out_in_mid_copy_is_copied_when_it_comes_back() {
+    let (source, target) = Db::pair(Engine::Postgres, Engine::Postgres).await;
+    source.execute(&format!("{}; {}", wide_table("a", 1), wide_table("t", 5_000))).await;
+    target.execute(&wide_table("t", 2)).await;
+    let feed = || copying(&source, &target.uri()).on_existing_rows(tidemill::ExistingRows::Replace);
+    let runtime = start(feed().catch_up_rate(500_000)).await;
+    mid_copy(&runtime).await;
+    runtime.create(feed().tables(["shop.a"])).await.unwrap();
+    runtime.create(feed().snapshot(Snapshot::Never)).await.unwrap();
+    source.execute("UPDATE t SET n = 1 WHERE id = 1").await;
+    try_catch_up(&runtime).await.unwrap();
+    assert_same(&source, &target, &["a", "t"]).await;
+    runtime.shutdown().await.unwrap();
 }

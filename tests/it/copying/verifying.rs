@@ -2,10 +2,11 @@
 
 use std::cell::Cell;
 
-use tidemill::{Changefeed, DifferenceKind, Verification};
+use tidemill::{Changefeed, DifferenceKind, ErrorKind, Verification};
 
 use super::{copying, numbers};
-use crate::sql::{Db, Engine, assert_same, cases, start, try_catch_up};
+use crate::postgres::reader::assert_error;
+use crate::sql::{Db, Engine, FEED, assert_same, cases, start, try_catch_up};
 use crate::support::eventually;
 use crate::support::process::{Process, tidemill};
 
@@ -101,7 +102,36 @@ async fn across(from: Engine, to: Engine) {
         (r#"{"n":2,"v":""}"#, DifferenceKind::Extra),
         (r#"{"k":"é'","d":"2020-02-29"}"#, DifferenceKind::Changed),
     ];
+    let feed = Changefeed::new("any", source.uri()).sink(target.uri()).tables(["shop.bare"]);
+    let refusal = Verification::new(feed).unwrap().repair(true).run().await.unwrap_err();
+    assert_error(&refusal, ErrorKind::Config, &["shop.bare", "no key", "-c while the changefeed runs"]);
+    runtime.remove(FEED).await.unwrap();
     assert_eq!(verify(true).await, expected.map(|(key, kind)| (key.to_owned(), kind, true)));
     assert_eq!(verify(false).await, []);
+    runtime.shutdown().await.unwrap();
+}
+
+mod a_changefeed_resumes_over_rows_that_were_repaired_while_it_stood {
+    super::cases!(super::while_stopped: on_postgres(Postgres), to_mariadb(MariaDb));
+}
+
+async fn while_stopped(to: Engine) {
+    let (source, target) = Db::pair(Engine::Postgres, to).await;
+    let table =
+        "CREATE TABLE t (id int PRIMARY KEY, n int UNIQUE, large text); ALTER TABLE t ALTER large SET STORAGE EXTERNAL";
+    source.execute(&format!("{table}; INSERT INTO t SELECT g, g, repeat(g::text, 9000) FROM {}", numbers(4))).await;
+    let runtime = start(copying(&source, &target.uri())).await;
+    try_catch_up(&runtime).await.unwrap();
+    runtime.pause(FEED).await.unwrap();
+    let changes = "INSERT INTO t VALUES (5, 5, ''); UPDATE t SET n = 14 WHERE id = 4; UPDATE t SET id = 6 WHERE id = 1;
+                   INSERT INTO t VALUES (1, 21, 'new'); UPDATE t SET id = 7, large = '' WHERE id = 2;
+                   UPDATE t SET n = 13 WHERE id = 3; DELETE FROM t WHERE id = 3";
+    source.execute(changes).await;
+    let feed = Changefeed::new("any", source.uri()).sink(target.uri());
+    let verdicts = Verification::new(feed).unwrap().repair(true).run().await.unwrap();
+    assert_eq!((verdicts[0].is_equal(), verdicts[0].differences.len()), (true, 7));
+    runtime.resume(FEED).await.unwrap();
+    try_catch_up(&runtime).await.unwrap();
+    assert_same(&source, &target, &["t"]).await;
     runtime.shutdown().await.unwrap();
 }
