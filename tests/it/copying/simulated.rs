@@ -19,6 +19,7 @@ struct Copied {
     /// What its readers see, while a copy fills `rows`.
     is_loading: bool,
     held: Option<Version>,
+    /// How often it has lost more rows than a copy can have read before any is acknowledged.
     resets: u32,
 }
 
@@ -42,7 +43,7 @@ impl Target {
         let mut fits = table.held.replace(change.version()) < Some(change.version());
         match change.op() {
             Op::Reset => {
-                table.resets += u32::from(!std::mem::take(&mut table.rows).is_empty());
+                table.resets += u32::from(std::mem::take(&mut table.rows).len() > 400);
                 table.is_loading = true;
             }
             Op::ReadDone => fits &= std::mem::take(&mut table.is_loading),
@@ -138,8 +139,7 @@ impl Shop {
     }
 }
 
-/// Gives how many times each table lost its rows to a reset, and how often it was asked for.
-async fn run(simulation: &Simulation, seed: u64) -> Vec<(u32, u32)> {
+async fn run(simulation: &Simulation, seed: u64) {
     let mut random = fastrand::Rng::with_seed(seed);
     let (is_exact, tables, violations) = (seed.is_multiple_of(2), BTreeMap::new(), Vec::new());
     let target = Target { tables, is_exact, fails: true, random: random.fork(), violations };
@@ -191,14 +191,12 @@ async fn run(simulation: &Simulation, seed: u64) -> Vec<(u32, u32)> {
     for (table, rows) in &shop.tables {
         assert!(target.tables[&table.id].rows == *rows && !target.tables[&table.id].is_loading, "seed {seed}: {table}");
     }
-    target.tables.values().map(|table| table.resets).zip(asked).collect()
+    let resets = target.tables[&shop.tables[0].0.id].resets;
+    assert!(shop.is_awkward || resets <= asked[0], "seed {seed}: the largest table started over, and did not resume");
 }
 
 #[test]
 fn a_copy_under_faults_ends_equal_and_an_exact_sink_gets_each_change_once() {
     let seeds = std::env::var("TIDEMILL_TEST_SEEDS").map_or(48, |count| count.parse().unwrap());
-    let resets: Vec<_> =
-        (0..seeds).map(|seed| Simulation::run(seed, async |simulation| run(simulation, seed).await)).collect();
-    let resumed = resets.iter().filter(|tables| tables[0].0 <= tables[0].1).count();
-    assert!(resumed as u64 > seeds / 2, "the largest table hardly ever resumed: {resets:?}");
+    (0..seeds).for_each(|seed| Simulation::run(seed, async |simulation| run(simulation, seed).await));
 }
