@@ -39,7 +39,12 @@ impl Target {
     fn apply(&mut self, change: Change<'_>) {
         let table = self.tables.entry(change.table().id).or_default();
         let int = |value| if let Some(Value::Int(number)) = value { Some(number) } else { None };
-        let old = change.before().or(change.after()).and_then(|row| table.rows.remove(&int(row.get("id"))?));
+        // The insert that is half of a key change names the old key, which may be another row's by now.
+        let old = change
+            .before()
+            .filter(|_| change.op() != Op::Insert)
+            .or(change.after())
+            .and_then(|row| table.rows.remove(&int(row.get("id"))?));
         let mut fits = table.held.replace(change.version()) < Some(change.version());
         match change.op() {
             Op::Reset => {
