@@ -33,6 +33,13 @@ pub fn measure(source: &Server, target: Option<&Server>, workload: Workload, opt
     let expected = source.fingerprint()?;
     source.settle()?;
 
+    // Whoever came first would pay for making the target's log files.
+    if let Some(target) = target.filter(|_| source.engine == Engine::Postgres) {
+        Process::start(&mut dump(source, Some(target))?, Output::Discard)?.wait()?;
+        target.settle()?;
+        target.sql("DROP TABLE bulk")?;
+    }
+
     let candidates = [Consumer::Tidemill, Consumer::Native, Consumer::Debezium];
     let (consumers, mut samples) = (options.chosen(&candidates[..if target.is_some() { 2 } else { 3 }]), Vec::new());
     for (number, &consumer) in (1..=options.runs).flat_map(|number| consumers.iter().map(move |it| (number, it))) {

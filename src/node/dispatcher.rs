@@ -174,10 +174,11 @@ impl Dispatcher {
         let round = Round { run: plan.run.number, span: lease.span.id, epoch: lease.epoch, number: cx.env().next_id() };
         let ends =
             self.unfinished.iter().filter_map(|(table, it)| Some(it.consistent_from(&plan.copies.get(table)?.order)));
-        cx.send(
-            &self.post.store,
-            ToStore::Open { round, dispatcher: cx.address().clone(), replay, awaited: ends.max() },
-        );
+        // An earlier round may have written further, and the end of a copy must follow that.
+        let held = if let Replay::Transactions { held } = &replay { &held[..] } else { &[] };
+        let written = held.iter().filter(|it| self.unfinished.contains_key(&it.table)).map(|it| it.through.position);
+        let awaited = ends.chain(written).max();
+        cx.send(&self.post.store, ToStore::Open { round, dispatcher: cx.address().clone(), replay, awaited });
         let (env, me, store) = (cx.env().clone(), cx.address().clone(), self.post.store.clone());
         self.round = Some(Delivery {
             round,

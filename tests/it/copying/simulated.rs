@@ -203,5 +203,6 @@ async fn run(simulation: &Simulation, seed: u64) {
 #[test]
 fn a_copy_under_faults_ends_equal_and_an_exact_sink_gets_each_change_once() {
     let seeds = std::env::var("TIDEMILL_TEST_SEEDS").map_or(48, |count| count.parse().unwrap());
-    (0..seeds).for_each(|seed| Simulation::run(seed, async |simulation| run(simulation, seed).await));
+    // In seed 310 the sink has changes beyond the last view before the copy ends.
+    (0..seeds).chain([310]).for_each(|seed| Simulation::run(seed, async |simulation| run(simulation, seed).await));
 }
