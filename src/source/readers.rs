@@ -201,7 +201,11 @@ async fn watch<S: Session>(server: Arc<S::Server>, scans: Vec<Arc<Scan<S::Parsin
             // A look that fails is no reason to give up what has been read.
             if matches!(S::is_in_the_way(&server, scan).await, Ok(true)) {
                 let cause = format!("the read has made way for a schema change of {}", scan.table);
-                return Error::new(ErrorKind::Unavailable, cause, "a copy goes on by itself; verify again");
+                return Error::new(
+                    ErrorKind::Unavailable,
+                    cause,
+                    "none is needed for a copy; a verification must be run again",
+                );
             }
         }
     }

@@ -96,6 +96,8 @@ impl<P> Scan<P> {
 pub(super) struct Order {
     pub is_postgres: bool,
     pub columns: Vec<SortColumn>,
+    /// It changes with a schema change that may have given rows other values, of which the log says nothing.
+    pub edition: u64,
 }
 
 #[derive(Deserialize)]
@@ -119,7 +121,8 @@ struct Bookmark {
 
 impl Order {
     fn meaning(&self) -> String {
-        Vec::from_iter(self.columns.iter().map(|it| format!("{}{}{}", it.cast.0, it.quoted, it.cast.1))).join(",")
+        let columns = Vec::from_iter(self.columns.iter().map(|it| format!("{}{}{}", it.cast.0, it.quoted, it.cast.1)));
+        format!("{} {:x}", columns.join(","), self.edition)
     }
 
     pub fn literals(&self, row: Row<'_>) -> Result<Vec<String>> {
@@ -138,7 +141,9 @@ impl Order {
     pub fn resume(order: Option<&Self>, bookmark: &str, table: &TableName) -> Result<Vec<String>> {
         let bookmark = serde_json::from_str::<Bookmark>(bookmark).ok();
         let usable = bookmark.filter(|bookmark| order.is_some_and(|order| bookmark.order == order.meaning()));
-        Ok(usable.ok_or_else(|| Error::needs_copy(format!("the key of {table} changed while it was copied")))?.after)
+        Ok(usable
+            .ok_or_else(|| Error::needs_copy(format!("the definition of {table} changed while it was copied")))?
+            .after)
     }
 
     /// SQL that is true if the first key comes after the second.

@@ -2,10 +2,10 @@
 
 use super::Sql;
 use super::progress::{Progress, decode_version};
-use super::session::Script;
-use super::target::{Described, Target};
+use super::session::{Failure, Script};
+use super::target::{Described, Folding, Target};
 use crate::change::{Position, RowBuf, Table};
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 
 /// How one row is brought into line.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -78,17 +78,27 @@ impl Sql {
             if is_installed {
                 Progress::note_repair(&mut script, table.id, position);
             }
+            if target.folding == Folding::Replace {
+                // Rows may have each other's unique values.
+                let updates = Vec::from_iter(mends.extract_if(.., |(mend, _)| *mend == Mend::Update));
+                mends.extend(
+                    updates.into_iter().flat_map(|(_, row)| [(Mend::Delete, row.clone()), (Mend::Insert, row)]),
+                );
+            }
             // Rows that are in the way of others go first.
             mends.sort_by_key(|(mend, _)| *mend);
             for (mend, row) in &mends {
                 let (row, mut statements) = (row.as_row(table), target.statements(&mut script));
                 match mend {
-                    Mend::Delete => statements.delete(&[row])?,
+                    Mend::Delete => statements.delete(&[if target.has_key { row.key_columns() } else { row }])?,
                     Mend::Update => statements.update(row, row)?,
                     Mend::Insert => statements.insert(row)?,
                 }
             }
-            session.run(&script).await.map_err(|failure| failure.error)?;
+            session.run(&script).await.map_err(|Failure { error, .. }| match error.kind() {
+                ErrorKind::Data => Error::data(format!("the repair is refused: {}", error.cause()), "resync the table"),
+                _ => error,
+            })?;
             self.commit(session).await
         };
         self.blame(mend.await)

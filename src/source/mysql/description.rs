@@ -113,5 +113,8 @@ pub async fn order(server: &Server, table: &Table) -> Result<Option<Order>> {
     };
     let columns = key().map(sortable).collect::<Option<_>>();
     let is_indexed = parts.chunk_by(|a, b| a.text(0) == b.text(0)).any(is_key);
-    Ok(columns.filter(|_| is_indexed).map(|columns| Order { is_postgres: false, columns }))
+    let described = server.rows(&format!("SHOW COLUMNS FROM {}", quote_table(&table.name))).await?;
+    let edition =
+        crc32fast::hash(Vec::from_iter(described.iter().map(|column| column.text(1))).join(",").as_bytes()).into();
+    Ok(columns.filter(|_| is_indexed).map(|columns| Order { is_postgres: false, columns, edition }))
 }

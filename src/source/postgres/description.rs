@@ -118,7 +118,16 @@ pub async fn order(sql: &mut Connection, table: &Table) -> Outcome<Option<Order>
         ORDER BY rank";
     let columns: Vec<SortColumn> = sql.query(query, &[&table.id.0.to_string()]).await?;
     let is_key = table.has_key() && table.key_in_order().map(|(_, it)| &it.name).eq(columns.iter().map(|it| &it.name));
-    Ok(is_key.then_some(Order { is_postgres: true, columns }))
+    // A rewrite gives each partition a new file.
+    let query = "SELECT coalesce(pg_relation_filenode($1::oid), min(pg_relation_filenode(relid)), 0)::int8 AS file
+                 FROM pg_partition_tree($1::oid)";
+    let Stored { file } = sql.one(query, &[&table.id.0.to_string()]).await?;
+    Ok(is_key.then_some(Order { is_postgres: true, columns, edition: file }))
+}
+
+#[derive(Deserialize)]
+struct Stored {
+    file: u64,
 }
 
 #[derive(Deserialize)]

@@ -223,9 +223,9 @@ async fn rewrite(source: Db, target: Db) {
     mid_copy(&runtime).await;
     source
         .execute(if source.is_postgres() {
-            "ALTER TABLE t ALTER n TYPE int USING n + 0"
+            "ALTER TABLE t ALTER n TYPE int USING n + 1"
         } else {
-            "ALTER TABLE t FORCE"
+            "ALTER TABLE t MODIFY n decimal(9, 0), FORCE"
         })
         .await;
     assert!(runtime.status(FEED).unwrap().copy.is_some_and(|copy| copy.rows < 15_000), "the copy makes way");

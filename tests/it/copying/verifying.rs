@@ -127,6 +127,7 @@ async fn while_stopped(to: Engine) {
                    INSERT INTO t VALUES (1, 21, 'new'); UPDATE t SET id = 7, large = '' WHERE id = 2;
                    UPDATE t SET n = 13 WHERE id = 3; DELETE FROM t WHERE id = 3";
     source.execute(changes).await;
+    target.execute("UPDATE t SET n = 21 WHERE id = 4; UPDATE t SET n = 14 WHERE id = 1").await;
     let feed = Changefeed::new("any", source.uri()).sink(target.uri());
     let verdicts = Verification::new(feed).unwrap().repair(true).run().await.unwrap();
     assert_eq!((verdicts[0].is_equal(), verdicts[0].differences.len()), (true, 7));
