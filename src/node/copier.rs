@@ -300,6 +300,10 @@ impl<'a> Copier<'a> {
                 self.store(bytes).await;
                 courier.wait_for_room(bytes).await;
                 let _ = loads.send(blocks).await;
+                if courier.post.plan.catch_up_rate.is_some() {
+                    // The next load may wait long for its turn, so its record should have this one's acknowledgement.
+                    shipment.delivered.notified().await;
+                }
             }
             if let Some(pass) = ended {
                 return Ok(pass);

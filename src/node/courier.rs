@@ -19,6 +19,9 @@ use crate::protocol::{
 };
 use crate::sink::{Batch, Lease};
 
+/// How long a throttled copy waits for a load to be acknowledged before it stores the next.
+const ACK_WAIT: Duration = Duration::from_millis(100);
+
 /// The least that a sink with a patience is given for a copy's batch, which is larger than most.
 const PATIENCE: Duration = Duration::from_secs(30);
 
@@ -108,11 +111,13 @@ pub(super) struct Shipment<'a> {
     courier: &'a Courier,
     prefix: AckedPrefix,
     pub acked: Cell<Option<Version>>,
+    /// Told after each load of a throttled copy.
+    pub delivered: tokio::sync::Notify,
 }
 
 impl<'a> Shipment<'a> {
     pub fn new(courier: &'a Courier) -> Self {
-        Self { courier, prefix: AckedPrefix::new(), acked: Cell::new(None) }
+        Self { courier, prefix: AckedPrefix::new(), acked: Cell::new(None), delivered: Default::default() }
     }
 
     /// Sends each load in batches of one table, and waits until all are acknowledged.
@@ -128,6 +133,10 @@ impl<'a> Shipment<'a> {
                     blocks.push(next);
                 }
                 self.send(blocks).await?;
+            }
+            if self.courier.post.plan.catch_up_rate.is_some() {
+                tokio::time::timeout(ACK_WAIT, self.settle()).await.unwrap_or(Ok(()))?;
+                self.delivered.notify_one();
             }
         }
         self.settle().await

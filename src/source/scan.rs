@@ -142,7 +142,9 @@ impl Order {
         let bookmark = serde_json::from_str::<Bookmark>(bookmark).ok();
         let usable = bookmark.filter(|bookmark| order.is_some_and(|order| bookmark.order == order.meaning()));
         Ok(usable
-            .ok_or_else(|| Error::needs_copy(format!("the definition of {table} changed while it was copied")))?
+            .ok_or_else(|| {
+                Error::needs_copy(format!("the key of {table} changed, or its rows were rewritten, in mid-copy"))
+            })?
             .after)
     }
 
