@@ -90,7 +90,9 @@ async fn kafka_ends_equal_to_the_source() {
     under_fire(&database, 1, run).await;
     let partitions = topic.read().await;
     for messages in &partitions {
-        let versions = std::collections::BTreeSet::from_iter(messages.iter().map(|it| it.value["version"].as_str()));
+        let versions = std::collections::BTreeSet::from_iter(
+            messages.iter().map(|it| ["table", "version"].map(|field| it.value[field].as_str())),
+        );
         assert_eq!(versions.len(), messages.len(), "a change arrived twice");
     }
     let partitions = partitions.into_iter().map(|messages| messages.into_iter().map(|message| message.value).collect());

@@ -55,7 +55,8 @@ async fn every_table_advances_after_a_hundred_rebuilds() {
     let rig = World::new().await.run("").await;
     let (began, mut events, mut rebuilds) = (SystemTime::now(), rig.runtime.events(), 0);
     while rebuilds < 100 {
-        // A fenced producer is dead for good.
+        // A fenced producer is dead for good, but one that is still being built would not notice.
+        rig.world.watcher.all_advance().await;
         for id in rig.world.network.seen().transactional_ids {
             eventually("it is fenced", async || wire::claim(&rig.world.broker.address, &id).await.then_some(())).await;
         }

@@ -100,13 +100,21 @@ async fn a_successor_ends_every_transaction_of_a_frozen_writer() {
         runtime
     };
     let first = run().await;
-    first.pause(FEED).await.unwrap();
-    source.execute(&inserts(0)).await;
-    let stored = || first.nodes().iter().map(|node| node.memory_bytes).sum::<usize>();
-    crate::support::eventually("enough rows for several lanes wait", async || (stored() > 600_000).then_some(())).await;
-    first.resume(FEED).await.unwrap();
     let mut state = frozen.subscribe();
-    tokio::time::timeout(crate::support::PATIENCE, state.wait_for(|state| *state == 1)).await.unwrap().unwrap();
+    // The rows may reach the sink in batches that are too small for lanes.
+    for round in 0.. {
+        assert!(round < 20, "no batch was written in lanes");
+        first.pause(FEED).await.unwrap();
+        source.execute(&(inserts(round * 20_000) + &inserts(round * 20_000 + 10_000))).await;
+        let stored = || first.nodes().iter().map(|node| node.memory_bytes).sum::<usize>();
+        crate::support::eventually("enough rows for several lanes wait", async || (stored() > 600_000).then_some(()))
+            .await;
+        first.resume(FEED).await.unwrap();
+        tokio::select! {
+            _ = state.wait_for(|state| *state == 1) => break,
+            caught_up = try_catch_up(&first) => caught_up.unwrap(),
+        }
+    }
     first.shutdown().await.unwrap();
     frozen.send_replace(2);
 
