@@ -34,7 +34,7 @@ impl Hub {
     ) -> Result<()> {
         let id = &request.definition.id;
         let (incarnation, findings) = self.unless_closing(self.examine(request, stored.as_deref())).await?;
-        let is_settled = self.with_active(id, |run| !run.is_provisional && run.copies.spoiled.is_empty()) == Some(true);
+        let is_settled = self.with_active(id, |run| !run.is_unsettled()) == Some(true);
         if is_settled && request.newcomers == Newcomers::Sound && findings.added.is_empty() {
             return Ok(());
         }

@@ -21,6 +21,13 @@ const RETRY_PAUSE: (Duration, Duration) = (Duration::from_secs(3), Duration::fro
 const NEAR: Duration = Duration::from_secs(2);
 const CHASES: u32 = 20;
 
+impl Run {
+    /// Whether it must give way to another run, even if no table is added.
+    pub(super) fn is_unsettled(&self) -> bool {
+        self.is_provisional || !self.copies.spoiled.is_empty()
+    }
+}
+
 impl Hub {
     pub(super) fn has_newcomers(&self, state: &SourceState, record: &ChangefeedRecord) -> bool {
         let newcomers = state.newcomers.borrow();
@@ -66,8 +73,7 @@ impl Hub {
             // A table that cannot be taken on holds up nothing else that is due.
             let (mut outcome, began) = (Ok(()), self.env.clock().now());
             for newcomers in [Newcomers::All, Newcomers::Sound, Newcomers::None] {
-                let is_unsettled = |run: &Run| run.is_provisional || !run.copies.spoiled.is_empty();
-                if with_run(&mut |run| newcomers != Newcomers::None || is_unsettled(run)) != Some(true) {
+                if with_run(&mut |run| newcomers != Newcomers::None || run.is_unsettled()) != Some(true) {
                     break;
                 }
                 let (record, snapshot) = (self.record(&id)?, Snapshot::Initial);
