@@ -138,11 +138,28 @@ impl Reader {
     }
 
     /// The offsets that the topic has now. Only an uncommitted reader counts those of open transactions.
+    ///
+    /// `fetch_watermarks` would not do: if the first of its two requests fails, it may say that the topic is empty.
     pub fn bounds(&self) -> Result<Range<i64>> {
-        let bounds = self.cluster.insist(self.consumer.client(), |timeout| {
-            self.consumer.fetch_watermarks(&self.topic, 0, timeout).map_err(|error| faults::code(&error))
+        Ok(self.offset(Offset::Beginning)?..self.offset(Offset::End)?)
+    }
+
+    fn offset(&self, end: Offset) -> Result<i64> {
+        let ask = |timeout| {
+            let mut asked = TopicPartitionList::new();
+            asked.add_partition_offset(&self.topic, 0, end)?;
+            let answer = self.consumer.offsets_for_times(asked, timeout)?;
+            let found = answer.find_partition(&self.topic, 0);
+            found.map(|it| it.error().map(|()| it.offset().to_raw())).transpose()
+        };
+        let offset = self.cluster.insist(self.consumer.client(), |timeout| {
+            ask(timeout)
+                .map_err(|error| faults::code(&error))?
+                .flatten()
+                .filter(|it| *it >= 0)
+                .ok_or(Code::OffsetNotAvailable)
         });
-        bounds.map(|(low, high)| low..high).map_err(|code| self.failed(code))
+        offset.map_err(|code| self.failed(code))
     }
 
     /// Reads at least to the end of `bounds`. A committed reader so waits for every transaction that is open there.
@@ -166,7 +183,7 @@ impl Reader {
     fn assign(&mut self, offset: i64) -> Result<()> {
         if !self.is_assigned {
             // A consumer that does not know the leader yet is slow to ask for it.
-            self.bounds()?;
+            self.offset(Offset::Beginning)?;
             let mut partitions = TopicPartitionList::new();
             let listed = partitions.add_partition_offset(&self.topic, 0, Offset::Offset(offset));
             listed

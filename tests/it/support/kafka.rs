@@ -128,6 +128,8 @@ impl Topic {
             // A new partition is listed before its leader serves it.
             let (low, high) = loop {
                 match uncommitted.fetch_watermarks(&self.name, partition, PATIENCE) {
+                    // If only the request for the start fails, the partition looks empty.
+                    Ok((low, high)) if low == high && high > 0 => assert!(Instant::now() < deadline, "{}", self.name),
                     Ok(watermarks) => break watermarks,
                     Err(error) => assert!(Instant::now() < deadline, "{}: {error}", self.name),
                 }

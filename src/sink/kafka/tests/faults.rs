@@ -187,3 +187,17 @@ async fn a_broker_without_transactions_is_told_to_deliver_at_least_once() {
         assert!(error.kind() == kind && error.remedy().contains("use delivery=at-least-once"), "{error:?}");
     }
 }
+
+#[test]
+fn a_failed_request_never_makes_the_progress_look_empty() {
+    let (mock, target) = Target::mock(1, "");
+    let producer: BaseProducer = target.settings().client_config().create().unwrap();
+    producer.send(BaseRecord::to(&target.settings().progress_topic()).key("").payload("")).unwrap();
+    producer.flush(LONG).unwrap();
+    let reader = progress::Reader::new(&target.sink().cluster, progress::Isolation::Uncommitted).unwrap();
+    assert_eq!(reader.bounds().unwrap(), 0..1);
+    for error in [Wire::RD_KAFKA_RESP_ERR_NOT_LEADER_FOR_PARTITION, Wire::RD_KAFKA_RESP_ERR_OFFSET_NOT_AVAILABLE] {
+        mock.request_errors(Api::ListOffsets, &[error]);
+        assert_eq!(reader.bounds().unwrap_or(0..1), 0..1, "{error:?}");
+    }
+}
