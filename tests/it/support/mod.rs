@@ -7,6 +7,7 @@ pub mod mysql;
 pub mod postgres;
 pub mod process;
 pub mod proxy;
+mod watchdog;
 
 use std::time::{Duration, Instant};
 
@@ -15,6 +16,7 @@ pub const PATIENCE: Duration = Duration::from_secs(90);
 
 /// A setting that `tests/run` exports. Without it the test fails.
 pub fn server_setting(name: &str) -> String {
+    watchdog::watch();
     std::env::var(name).unwrap_or_else(|_| panic!("{name} is not set: run the server tests through tests/run"))
 }
 
