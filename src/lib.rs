@@ -70,7 +70,7 @@ pub use source::mysql;
 pub use source::postgres;
 pub use source::{
     Capture, ChangeStream, Chunks, CopyRequest, Event, Finding, Intention, MemorySource, MemoryTransaction,
-    ReadRequest, Source, SourceContext, SourceFactory, TableCopy, TableInfo,
+    ReadRequest, SchemaChanges, Source, SourceContext, SourceFactory, TableCopy, TableInfo,
 };
 #[cfg(any(feature = "postgres", feature = "mysql"))]
 pub use verify::{Difference, DifferenceKind, Verdict, Verification};

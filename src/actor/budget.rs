@@ -50,6 +50,12 @@ impl Permit {
             _ => {}
         }
     }
+
+    /// Gives its bytes back. The result takes them again, even past the limit.
+    pub fn lapse(&mut self) -> impl FnOnce() -> Self + use<> {
+        let held = self.0.take().inspect(|(used, bytes)| _ = used.fetch_sub(*bytes, Ordering::AcqRel));
+        move || Self(held.inspect(|(used, bytes)| _ = used.fetch_add(*bytes, Ordering::AcqRel)))
+    }
 }
 
 impl Drop for Permit {

@@ -6,8 +6,9 @@ use std::sync::Arc;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use super::position::{Version, Watermark};
+use super::position::{Position, Version, Watermark};
 use super::record::{Change, Entry, Op};
+use super::schema::SchemaChange;
 use super::table::Table;
 
 /// A run of changes in commit order, and the watermark that they bring. Cloning shares the bytes.
@@ -148,6 +149,20 @@ impl Block {
         let (range, watermark) = (count.checked_sub(1).map(|more| (first, last(more))), Watermark::at(first.position));
         let outline = Outline { tables: tables.clone(), range, count, watermark, alone };
         Self { outline: Arc::new(outline), bytes: bytes.freeze() }
+    }
+
+    /// The changes below `version`, as a block that ends before that one's transaction does.
+    pub(crate) fn before(&self, version: Version, time_micros: i64) -> Self {
+        let mut packer = Packer::default();
+        self.changes().take_while(|change| change.version() < version).for_each(|change| packer.push(change));
+        let position = Position::new(version.position.generation(), version.position.offset().saturating_sub(1));
+        packer.seal(Watermark { position, time_micros, token: self.watermark().token.clone() })
+    }
+
+    /// The layout of its one change, if that says what it does to a schema.
+    pub(crate) fn altered(&self) -> Option<(&Arc<Table>, &SchemaChange)> {
+        let table = self.outline.tables.first().filter(|_| self.outline.alone)?;
+        Some((table, table.change.as_deref()?))
     }
 
     /// The operation of a block that stands alone.

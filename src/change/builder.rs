@@ -41,6 +41,8 @@ pub struct BlockBuilder {
     moved: bool,
     open: Option<Open>,
     filled: Vec<u8>,
+    /// How many ordinals stay free before each change.
+    gap: u32,
 }
 
 struct Open {
@@ -60,7 +62,14 @@ impl BlockBuilder {
             moved: false,
             open: None,
             filled: Vec::new(),
+            gap: 0,
         }
+    }
+
+    /// Leaves a version free before each change, for a schema change that the runtime finds from the source's
+    /// [editions](crate::Source::editions).
+    pub fn spaced(self) -> Self {
+        Self { gap: 1, ..self }
     }
 
     /// The newest watermark.
@@ -111,7 +120,7 @@ impl BlockBuilder {
         }
         let Transaction { position, commit_micros, id } = open.transaction;
         // A key change takes two ordinals, because event sinks get it as two changes.
-        let ordinal = open.next_ordinal + u32::from(key_changed);
+        let ordinal = open.next_ordinal.saturating_add(self.gap + u32::from(key_changed));
         if ordinal >= u32::MAX - 1 {
             let cause = format!("the transaction at {position} has more than {} changes", u32::MAX - 1);
             return Err(Error::data(cause, "start a new changefeed after it"));

@@ -96,6 +96,13 @@ impl Block {
         packer.push(Change { table, entry: Entry { transaction_id: is_repeat.into(), ..bare(op) } });
         packer.seal(Watermark::default())
     }
+
+    /// A schema change that is not in the source's log as such.
+    pub(crate) fn ddl(table: &Arc<Table>, version: Version, commit_micros: i64, watermark: Watermark) -> Self {
+        let mut packer = Packer::default();
+        packer.push(Change { table, entry: Entry { version, commit_micros, ..bare(Op::Ddl) } });
+        packer.seal(watermark)
+    }
 }
 
 impl Change<'_> {

@@ -8,9 +8,11 @@ mod hash;
 mod position;
 mod record;
 mod row;
+mod schema;
 mod span;
 mod table;
 mod time;
+mod transition;
 mod value;
 
 pub use block::Block;
@@ -22,6 +24,10 @@ pub(crate) use de::{Shape, non_finite};
 pub use position::{Position, Version, Watermark};
 pub use record::{Change, Op};
 pub use row::{Row, RowBuf};
+pub(crate) use schema::Piece;
+pub use schema::{
+    ColumnChange, Constant, Edition, Handling, Imprint, Numbered, RowEffect, SchemaChange, SchemaChangeKind, Statement,
+};
 pub use span::{Epoch, Held, NodeId, Span, SpanId};
 pub(crate) use span::{covers, overlaps};
 pub use table::{Cascade, Column, Declared, Index, Reaction, Table, TableId, TableName, Type};

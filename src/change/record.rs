@@ -22,7 +22,7 @@ pub enum Op {
     Delete,
     /// The table was emptied.
     Truncate,
-    /// The table's layout changed to the one in [`Change::table`].
+    /// The table's definition changed, as [`Change::schema_change`] says.
     Ddl,
     /// A copy of the table starts: forget its rows.
     Reset,

@@ -1,8 +1,11 @@
 //! Tables and their columns. A [`Table`] is one version of a layout, and travels with the rows written under it.
 
 use std::fmt;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
+
+use super::schema::{Edition, SchemaChange};
 
 /// A table's identity within its source. Where the source has one of its own, it survives a rename, and a recreated
 /// table gets a new one.
@@ -53,6 +56,17 @@ pub struct Table {
     /// The columns that number new rows, each with the number that comes next. Only a copy's layout has them.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub counters: Vec<(String, u64)>,
+    /// In MySQL, the collation that its new columns get. Only a copy's layout has it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub collation: Option<String>,
+    /// In MySQL, its `PARTITION BY` clause. Only a copy's layout has it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub partitioning: Option<String>,
+    /// What it was made from. Only a copy's layout has it, from a source that has [editions](crate::Source::editions).
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub edition: Option<Arc<Edition>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) change: Option<Arc<SchemaChange>>,
 }
 
 /// An index at the source.
@@ -101,8 +115,9 @@ pub enum Reaction {
 impl Table {
     /// A table with these columns.
     pub fn new(id: TableId, name: TableName, columns: impl IntoIterator<Item = Column>) -> Self {
-        let (routed_from, cascades, indexes, counters) = Default::default();
-        Self { id, name, columns: columns.into_iter().collect(), routed_from, cascades, indexes, counters }
+        let (routed_from, cascades, indexes, counters, collation, partitioning, edition, change) = Default::default();
+        let columns = columns.into_iter().collect();
+        Self { id, name, columns, routed_from, cascades, indexes, counters, collation, partitioning, edition, change }
     }
 
     /// Its name before any routing.
@@ -179,6 +194,8 @@ pub struct Declared {
     pub labels: Vec<String>,
     /// The source's name for the collation of its text.
     pub collation: Option<String>,
+    /// The source's number for its type with all its limits, where it has [editions](crate::Source::editions).
+    pub type_id: u64,
 }
 
 impl Declared {

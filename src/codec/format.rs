@@ -69,6 +69,12 @@ pub(crate) struct Origin<'a> {
 }
 
 impl<'a> Origin<'a> {
+    /// Where Debezium's consumers look for schema changes.
+    #[cfg(feature = "kafka")]
+    pub fn schema_topic(&self) -> String {
+        self.name.replace(|c| !super::debezium::is_legal_in_topic(c), "_")
+    }
+
     /// It is named after the changefeed, unless the sink's URI has another name for it.
     pub fn new(sink: &'a Uri, changefeed: &'a str, scheme: &'a str, database: &'a str) -> Self {
         Self { name: sink.param(TOPIC_PREFIX).unwrap_or(changefeed), scheme, database }

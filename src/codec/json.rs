@@ -4,7 +4,7 @@ use std::io::Write;
 
 use super::scalar::{Put, fragment, hex_digit, nested};
 use super::{Extent, LayoutCache, TransactionKey, transaction_key};
-use crate::change::{Change, Iso, Row, Table, Timestamp, Value, Watermark};
+use crate::change::{Change, Iso, Op, Row, Table, Timestamp, Value, Watermark};
 
 #[derive(Default)]
 pub(super) struct Json {
@@ -47,7 +47,11 @@ impl Json {
                 out.string(&column.name).push(b',');
             }
         }
-        self.stamp.write(change, out.close(b']'));
+        out.close(b']');
+        if let Some(ddl) = change.schema_change().filter(|_| change.op() == Op::Ddl) {
+            super::ddl::write_json(change.table(), ddl, out);
+        }
+        self.stamp.write(change, out);
     }
 
     /// A change to a whole table gets a key too, because a compacted topic refuses a message without one.

@@ -4,6 +4,7 @@
 //! batch has in common is rendered once.
 
 mod canal;
+mod ddl;
 mod debezium;
 mod format;
 mod json;
@@ -103,6 +104,12 @@ impl Encoder {
             Dialect::Json(json) => {
                 json.value(change, extent, out);
                 true
+            }
+            // Their message is the statement, which a consumer must run only once.
+            _ if change.op() == crate::Op::Ddl
+                && change.schema_change().is_none_or(|it| it.handling == crate::Handling::Echo) =>
+            {
+                false
             }
             // They have only a truncation for it, which would cost a consumer the rows that it had from elsewhere.
             _ if change.op() == crate::Op::Reset && !change.replaces_rows() => false,

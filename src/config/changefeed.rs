@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::settings::Settings;
 use super::{Filter, Ordering, Scheduling, SinkOptions, Uri};
-use crate::change::Position;
+use crate::change::{Position, TableId, TableName};
 use crate::error::{Error, Result};
 
 const DEFAULT_MEMORY_QUOTA: usize = 4 << 20;
@@ -178,7 +178,7 @@ impl Changefeed {
             catch_up_rate: self.catch_up_rate,
             id: self.id,
         };
-        Ok(Request { definition, snapshot, start: self.start, resync, newcomers: Newcomers::All })
+        Ok(Request { definition, snapshot, start: self.start, resync, newcomers: Newcomers::All, born: Vec::new() })
     }
 }
 
@@ -197,6 +197,16 @@ pub(crate) struct Request {
     /// The tables that it has already, and is to copy again.
     pub resync: Option<Filter>,
     pub newcomers: Newcomers,
+    /// Tables that the log has from their creation on, which lies beyond the checkpoint.
+    pub born: Vec<(TableId, TableName)>,
+}
+
+impl Request {
+    /// For a changefeed that stays as it is defined.
+    pub fn renewing(definition: &Definition, newcomers: Newcomers) -> Self {
+        let (definition, snapshot) = (definition.clone(), Snapshot::Initial);
+        Self { definition, snapshot, start: None, resync: None, newcomers, born: Vec::new() }
+    }
 }
 
 /// Which tables a stored changefeed takes on, of the further ones that match its filter.

@@ -104,6 +104,15 @@ impl Filter {
         }
     }
 
+    /// Whether it could match a table of this schema.
+    pub fn may_match(&self, schema: &str) -> bool {
+        let decides = |rule: &&Rule| {
+            rule.schema.matches(schema)
+                && (rule.includes || matches!(&rule.table, Part::Glob(it) if it.pattern_chars() == ['*']))
+        };
+        self.rules.iter().rfind(decides).map_or(!self.rules.iter().any(|rule| rule.includes), |rule| rule.includes)
+    }
+
     /// Refuses a filter that selects nothing, or that names a table which is not there.
     pub fn check(&self, tables: &[&TableName]) -> Result<()> {
         let names_one = |rule: &&Rule| rule.includes && !rule.schema.has_wildcard() && !rule.table.has_wildcard();

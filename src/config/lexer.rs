@@ -1,5 +1,7 @@
 //! Cuts SQL text into tokens, as MySQL would. It never fails: text that is left open ends the last token.
 
+use std::ops::Range;
+
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Token<'a> {
     /// A keyword, a bare name or a number. A number's point is part of it.
@@ -35,7 +37,13 @@ pub(crate) struct Quoting {
     pub backslash_escapes: bool,
 }
 
-pub(crate) fn tokens(mut rest: &str, quoting: Quoting) -> impl Iterator<Item = Token<'_>> {
+pub(crate) fn tokens(text: &str, quoting: Quoting) -> impl Iterator<Item = Token<'_>> {
+    placed_tokens(text, quoting).map(|(token, _)| token)
+}
+
+/// Each with its place in the text.
+pub(crate) fn placed_tokens(text: &str, quoting: Quoting) -> impl Iterator<Item = (Token<'_>, Range<usize>)> {
+    let (mut rest, since) = (text, move |start: usize, rest: &str| start..text.len() - rest.len());
     let is_word = |c: char| c.is_ascii_alphanumeric() || c == '_' || c == '$' || !c.is_ascii();
     let mut in_versioned_comment = false;
     std::iter::from_fn(move || {
@@ -49,7 +57,7 @@ pub(crate) fn tokens(mut rest: &str, quoting: Quoting) -> impl Iterator<Item = T
                 let end = comment.split_once("*/");
                 rest = end.map_or("", |(_, after)| after);
                 if end.is_none() {
-                    return Some(Token::Unclosed);
+                    return Some((Token::Unclosed, text.len()..text.len()));
                 }
             } else if rest.starts_with('#')
                 || rest.strip_prefix("--").is_some_and(|it| it.starts_with(char::is_whitespace))
@@ -59,14 +67,14 @@ pub(crate) fn tokens(mut rest: &str, quoting: Quoting) -> impl Iterator<Item = T
                 break;
             }
         }
-        let first = rest.chars().next()?;
+        let (first, start) = (rest.chars().next()?, text.len() - rest.len());
         if let '\'' | '"' | '`' = first {
             let is_name = first == '`' || first == '"' && quoting.ansi_quotes;
             let found = unquote(&rest[1..], first, !is_name && quoting.backslash_escapes);
             rest = found.as_ref().map_or("", |(_, after)| after);
-            return Some(
-                found.map_or(Token::Unclosed, |(it, _)| if is_name { Token::Name(it) } else { Token::Text(it) }),
-            );
+            let token =
+                found.map_or(Token::Unclosed, |(it, _)| if is_name { Token::Name(it) } else { Token::Text(it) });
+            return Some((token, since(start, rest)));
         }
         let digits = |text: &str| text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len());
         let length = match rest.find(|c| !is_word(c)).unwrap_or(rest.len()) {
@@ -76,7 +84,7 @@ pub(crate) fn tokens(mut rest: &str, quoting: Quoting) -> impl Iterator<Item = T
         };
         let (token, after) = rest.split_at(length);
         rest = after;
-        Some(if is_word(first) { Token::Word(token) } else { Token::Symbol(token) })
+        Some((if is_word(first) { Token::Word(token) } else { Token::Symbol(token) }, since(start, rest)))
     })
 }
 

@@ -4,6 +4,7 @@ mod changefeed;
 mod filter;
 pub(crate) mod lexer;
 mod predicate;
+mod reshaping;
 mod scheduling;
 mod settings;
 mod shaping;
@@ -16,9 +17,9 @@ pub(crate) use filter::Filter;
 pub(crate) use scheduling::Scheduling;
 use serde::{Deserialize, Serialize};
 pub(crate) use shaping::Shape;
-pub(crate) use sink::SinkOptions;
 #[cfg(feature = "kafka")]
 pub(crate) use sink::{KAFKA_PARAMS, Oversized, PartitionRule};
+pub(crate) use sink::{OnSchemaChange, SinkOptions};
 pub use uri::Uri;
 
 use crate::error::Error;

@@ -9,18 +9,27 @@ use wildmatch::WildMatch;
 
 use super::predicate::{Doubt, Predicate};
 use super::{Filter, SinkOptions, unknown};
-use crate::change::{Change, Op, Row, Table, TableName, Value};
+use crate::change::{Change, Op, Row, SchemaChangeKind, Table, TableName, Value};
 use crate::error::{Error, Result};
 
-/// TiCDC's events, with what each stands for here. Of schema changes, only a truncation is delivered.
+/// TiCDC's events, with what each stands for here.
 const EVENTS: &[(&str, &[&str])] = &[
     ("insert", &["insert"]),
     ("update", &["update"]),
     ("delete", &["delete"]),
     ("all dml", &["insert", "update", "delete"]),
     ("truncate table", &["truncate"]),
-    ("all ddl", &["truncate"]),
-    ("all", &["insert", "update", "delete", "truncate"]),
+    ("create table", &["create"]),
+    ("alter table", &["alter"]),
+    ("rename table", &["rename"]),
+    ("drop table", &["drop"]),
+    ("create schema", &["create_schema"]),
+    ("create database", &["create_schema"]),
+    ("modify schema charset and collate", &["alter_schema"]),
+    ("drop schema", &["drop_schema"]),
+    ("drop database", &["drop_schema"]),
+    ("all ddl", &["truncate", "ddl"]),
+    ("all", &["insert", "update", "delete", "truncate", "ddl"]),
 ];
 
 /// The keys of `[[filter.event-filters]]` that hold conditions, in the order of [`EventFilter::conditions`].
@@ -41,7 +50,7 @@ enum Image {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct EventFilter {
     matcher: Filter,
-    /// As [`Op::as_str`] names them.
+    /// As [`Op::as_str`] or [`SchemaChangeKind::as_str`] names them.
     ignored: Vec<String>,
     conditions: [Option<String>; 4],
 }
@@ -86,8 +95,8 @@ pub(super) fn matcher(rules: &[String], case_sensitive: bool) -> Result<Filter> 
 impl WrittenEventFilter {
     pub fn check(&self, case_sensitive: bool) -> Result<EventFilter> {
         if !self.ignore_sql.is_empty() {
-            let cause = "ignore-sql has nothing to match, since no statement is delivered";
-            return Err(Error::config(cause, "remove it; ignore-event = ['truncate table'] leaves truncations out"));
+            let cause = "ignore-sql is not supported, since not every source logs statements";
+            return Err(Error::config(cause, "name the kind of change instead, as in ignore-event = ['drop table']"));
         }
         let mut ignored = Vec::new();
         for event in &self.ignore_event {
@@ -111,20 +120,28 @@ impl WrittenSelector {
 }
 
 impl ColumnSelector {
-    /// Whether each column is kept. The last rule that matches decides, as in a table filter.
-    fn select(&self, table: &Table) -> Result<Vec<bool>> {
-        let rules = self.columns.iter().map(|rule| rule.trim()).map(|rule| (rule.strip_prefix('!'), rule));
-        let mut kept = vec![rules.clone().all(|(excluded, _)| excluded.is_some()); table.columns.len()];
-        for (excluded, rule) in rules {
-            let glob = WildMatch::new_case_insensitive(excluded.unwrap_or(rule));
-            let matching = kept.iter_mut().zip(&table.columns).filter(|(_, column)| glob.matches(&column.name));
-            matching.for_each(|(is_kept, _)| *is_kept = excluded.is_none());
+    /// The last rule that matches decides, as in a table filter.
+    pub(super) fn keeps(&self, column: &str) -> bool {
+        let mut rules = self.columns.iter().map(|rule| rule.trim()).map(|rule| (rule.strip_prefix('!'), rule));
+        let matches = |(excluded, rule): &(Option<&str>, &str)| {
+            WildMatch::new_case_insensitive(excluded.unwrap_or(rule)).matches(column)
+        };
+        match rules.clone().rfind(matches) {
+            Some((excluded, _)) => excluded.is_none(),
+            None => rules.all(|(excluded, _)| excluded.is_some()),
         }
+    }
+
+    /// Whether each column is kept.
+    fn select(&self, table: &Table) -> Result<Vec<bool>> {
+        let kept = Vec::from_iter(table.columns.iter().map(|column| self.keeps(&column.name)));
         let cause = match table.columns.iter().zip(&kept).find(|(column, is_kept)| column.key && !**is_kept) {
             Some((column, _)) => {
                 format!("a column selector leaves out {}, which is in the key of {table}", column.name)
             }
-            None if !kept.contains(&true) => format!("a column selector leaves out every column of {table}"),
+            None if !kept.is_empty() && !kept.contains(&true) => {
+                format!("a column selector leaves out every column of {table}")
+            }
             None => return Ok(kept),
         };
         Err(Error::config(cause, "correct its columns in sink.column-selectors"))
@@ -147,20 +164,41 @@ impl SinkOptions {
         routes || !self.event_filters.is_empty() || !self.column_selectors.is_empty()
     }
 
-    /// Whether the sink may miss changes to the table.
+    /// Whether a table could reach the sink under another name, or with other columns or rows.
+    pub fn shapes_otherwise(&self, other: &Self) -> bool {
+        (&self.dispatchers, &self.event_filters, &self.column_selectors)
+            != (&other.dispatchers, &other.event_filters, &other.column_selectors)
+    }
+
+    /// Whether the sink may miss changes to the table's rows.
     pub fn filters(&self, table: &TableName) -> bool {
-        self.event_filters.iter().any(|filter| filter.matcher.matches(table))
+        let has_condition = |it: &EventFilter| it.matcher.matches(table) && it.conditions.iter().any(Option::is_some);
+        [Op::Insert, Op::Update, Op::Delete, Op::Truncate].into_iter().any(|op| self.ignores(table, op))
+            || self.event_filters.iter().any(has_condition)
+    }
+
+    fn leaves_out(&self, table: &TableName, event: &str) -> bool {
+        let mut filters = self.event_filters.iter().filter(|filter| filter.matcher.matches(table));
+        filters.any(|filter| filter.ignored.iter().any(|name| name == event))
     }
 
     /// Whether the sink gets no change of this kind to the table.
     pub fn ignores(&self, table: &TableName, op: Op) -> bool {
-        let mut filters = self.event_filters.iter().filter(|filter| filter.matcher.matches(table));
-        filters.any(|filter| filter.ignored.iter().any(|name| name == op.as_str()))
+        self.leaves_out(table, op.as_str())
+    }
+
+    /// The same for a schema change.
+    pub fn ignores_ddl(&self, table: &TableName, kind: SchemaChangeKind) -> bool {
+        self.ignores(table, Op::Ddl) || self.leaves_out(table, kind.as_str())
+    }
+
+    pub(super) fn selector(&self, table: &TableName) -> Option<&ColumnSelector> {
+        self.column_selectors.iter().find(|selector| selector.matcher.matches(table))
     }
 
     /// Whether a rule can be checked only against the table's columns.
     pub fn reads_columns(&self, table: &TableName) -> bool {
-        self.filters(table) || self.column_selectors.iter().any(|selector| selector.matcher.matches(table))
+        self.filters(table) || self.selector(table).is_some()
     }
 
     /// The name under which the sink sees a table.
@@ -189,13 +227,15 @@ impl SinkOptions {
     }
 
     pub fn shape(&self, table: &Table) -> Result<Shape> {
-        let selector = self.column_selectors.iter().find(|selector| selector.matcher.matches(&table.name));
+        let selector = self.selector(&table.name);
         let kept = selector.map_or_else(|| Ok(vec![true; table.columns.len()]), |selector| selector.select(table))?;
         let columns =
             table.columns.iter().zip(&kept).filter(|(_, is_kept)| **is_kept).map(|(column, _)| column.clone());
         let name = self.target(&table.name);
         let routed_from = (name != table.name).then(|| table.name.clone());
-        let mut shaped = Table { name, routed_from, columns: columns.collect(), ..table.clone() };
+        let change = table.change.as_ref().map(|change| Arc::new(self.reshape(&table.name, change)));
+        let mut shaped = Table { name, routed_from, columns: columns.collect(), change, ..table.clone() };
+        shaped.partitioning.take_if(|_| selector.is_some());
         let is_kept = |name: &String| table.find(name).is_none_or(|index| kept[index]);
         shaped.indexes.retain(|index| index.columns.iter().all(is_kept));
 
@@ -203,7 +243,8 @@ impl SinkOptions {
         for filter in self.event_filters.iter().filter(|filter| filter.matcher.matches(&table.name)) {
             ignored.extend_from_slice(&filter.ignored);
             for (text, (_, op, image)) in filter.conditions.iter().zip(CONDITIONS) {
-                let Some(text) = text else { continue };
+                // The truncation of a table that has gone since comes without its columns.
+                let Some(text) = text.as_ref().filter(|_| !table.columns.is_empty()) else { continue };
                 conditions.push((op, image, Predicate::parse(text, Some(table))?, text.clone()));
             }
         }

@@ -61,6 +61,16 @@ pub(crate) struct SinkOptions {
     pub oversized: Oversized,
     pub event_filters: Vec<EventFilter>,
     pub column_selectors: Vec<ColumnSelector>,
+    pub schema_changes: OnSchemaChange,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum OnSchemaChange {
+    #[default]
+    Apply,
+    /// The user changes the target, and resumes.
+    Pause,
 }
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -114,6 +124,7 @@ pub(super) struct WrittenOptions {
     dispatchers: Vec<WrittenDispatcher>,
     column_selectors: Vec<WrittenSelector>,
     kafka_config: KafkaConfig,
+    schema_changes: OnSchemaChange,
 }
 
 #[derive(Debug, Default, Deserialize)]
@@ -156,7 +167,7 @@ impl WrittenOptions {
             "claim-check-storage-uri",
             "claim-check-raw-value",
         ];
-        ["protocol", "kafka-config.codec-config.enable-tidb-extension"]
+        ["protocol", "schema-changes", "kafka-config.codec-config.enable-tidb-extension"]
             .into_iter()
             .map(str::to_owned)
             .chain(dispatcher.map(|key| format!("dispatchers.{key}")))
@@ -176,6 +187,7 @@ impl WrittenOptions {
             dispatchers: dispatchers.collect::<Result<_>>().map_err(|error| error.about("sink.dispatchers"))?,
             oversized: large_message_handle.check()?,
             event_filters: Vec::new(),
+            schema_changes: self.schema_changes,
             column_selectors: selectors.collect::<Result<_>>().map_err(|error| error.about("sink.column-selectors"))?,
         })
     }

@@ -10,17 +10,18 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 
-use super::catalog::{CaptureRecord, ChangefeedRecord, Intent, Record, SourceRecord, TableRecord};
+use super::catalog::{Baseline, CaptureRecord, ChangefeedRecord, Intent, Record, SourceRecord, TableRecord};
+use super::choice::Addition;
 use super::coordinator::Hub;
-use super::preflight::{Addition, Findings};
+use super::preflight::Findings;
 use super::sources::SourceState;
 use crate::actor::within;
 use crate::advice::{self, Advice, Severity};
-use crate::change::{Position, TableId, View, Watermark};
+use crate::change::{Position, TableId, Watermark};
 use crate::config::{Definition, Newcomers, Request};
 use crate::error::{Class, Error, ErrorKind, Result};
-use crate::protocol::{CALL_LIMIT, CopyOrder, FIRST_ORDINAL};
-use crate::source::{CopyRequest, Source};
+use crate::protocol::{CALL_LIMIT, CopyOrder, Emptiness, FIRST_ORDINAL};
+use crate::source::{self, CopyRequest, SchemaChanges, Source, TableCopy};
 
 /// How long it spends on finding empty tables, which are copied like any other after that.
 const PROBE_LIMIT: Duration = Duration::from_secs(5);
@@ -156,7 +157,7 @@ impl Hub {
                 Error::new(ErrorKind::Interrupted, format!("{} was dropped meanwhile", table.name), "try again")
             })?;
             let (id, name, since) = (table.id, table.name.clone(), capture.since);
-            Ok(TableRecord { id, name, since, group: None, is_indivisible: false, copy: None })
+            Ok(TableRecord { id, name, since, group: None, is_indivisible: false, copy: None, baseline: None })
         };
         let taken: Vec<_> = added.iter().map(taken).collect::<Result<_>>()?;
         let from = match &stored {
@@ -182,9 +183,37 @@ impl Hub {
         if added.iter().any(|added| added.estimate.is_some()) {
             self.order_copies(&*source, incarnation, from, added, &mut tables).await?;
         }
-        let definition = definition.clone();
-        let record = ChangefeedRecord { incarnation, definition, source: state.id, tables, start, intent: Intent::Run };
+        self.take_baselines(&*source, &mut tables).await?;
+        let (definition, approved) = (definition.clone(), stored.map(|it| it.approved.clone()).unwrap_or_default());
+        let record = ChangefeedRecord {
+            incarnation,
+            definition,
+            source: state.id,
+            tables,
+            start,
+            intent: Intent::Run,
+            approved,
+        };
         self.ledger().put(Record::Changefeed(Arc::new(record))).await
+    }
+
+    /// Reads the editions of the tables that no copy will give one.
+    async fn take_baselines(&self, source: &dyn Source, tables: &mut [TableRecord]) -> Result<()> {
+        let wanted = Vec::from_iter(
+            tables.iter().filter(|it| it.copy.is_none() && it.baseline.is_none()).map(|it| (it.id, None)),
+        );
+        if wanted.is_empty() || source.schema_changes() != SchemaChanges::Polled {
+            return Ok(());
+        }
+        let mut editions = BTreeMap::from_iter(within(CALL_LIMIT, "source", source.editions(&wanted)).await?);
+        let (read_by, number) =
+            (within(CALL_LIMIT, "source", source.head()).await?.position, self.ledger().next_number().await?);
+        for table in tables {
+            if let Some(edition) = editions.remove(&table.id).flatten() {
+                table.baseline = Some(Baseline { number, edition: Arc::new(edition), read_by });
+            }
+        }
+        Ok(())
     }
 
     async fn order_copies(
@@ -196,31 +225,33 @@ impl Hub {
         tables: &mut [TableRecord],
     ) -> Result<()> {
         let (number, deadline) = (self.ledger().next_number().await?, self.env.clock().now() + PROBE_LIMIT);
-        let added =
-            BTreeMap::from_iter(added.iter().filter_map(|it| Some((it.table.id, (it.estimate?, it.is_repeat)))));
+        let added = BTreeMap::from_iter(
+            added.iter().filter_map(|it| Some((it.table.id, (it.estimate?, it.is_repeat, it.cause.clone())))),
+        );
         let mut groups = BTreeMap::<_, Vec<_>>::new();
         tables.iter_mut().for_each(|table| groups.entry(table.group.unwrap_or(table.id)).or_default().push(table));
         for group in groups.into_values().filter(|group| group.iter().any(|table| added.contains_key(&table.id))) {
             // So that every commit after this call comes as a change, where there is nothing else to copy.
             let new = BTreeSet::from_iter(group.iter().map(|table| table.id).filter(|table| added.contains_key(table)));
             let left = deadline.saturating_sub(self.env.clock().now());
-            let empty = match new.iter().all(|table| added[table].0 == 0) && !left.is_zero() {
+            let mut empty = match new.iter().all(|table| added[table].0 == 0) && !left.is_zero() {
                 true => within(left, "source", view_if_empty(source, &new)).await.ok().flatten(),
                 false => None,
             };
             // A cascade must find its child rows as they were when the parent changed.
-            for table in group.into_iter().filter(|table| empty.is_none() || new.contains(&table.id)) {
-                let (estimate, is_repeat) = match added.get(&table.id) {
-                    Some(known) => *known,
-                    None => (within(CALL_LIMIT, "source", source.estimate(table.id)).await?, true),
+            let are_all_read = empty.is_none();
+            for table in group.into_iter().filter(|table| are_all_read || new.contains(&table.id)) {
+                let (estimate, is_repeat, cause) = match added.get(&table.id) {
+                    Some(known) => known.clone(),
+                    None => (within(CALL_LIMIT, "source", source.estimate(table.id)).await?, true, None),
                 };
                 // The source may not have moved since the last copy.
                 let last = self.ledger().catalog().copies.get(&(incarnation, table.id)).cloned();
                 let first_ordinal = last
                     .filter(|last| last.from == from.position)
                     .map_or(FIRST_ORDINAL, |last| last.state.next_ordinal + 1);
-                let (from, empty) = (from.clone(), empty.clone());
-                table.copy = Some(CopyOrder { number, from, first_ordinal, is_repeat, estimate, empty });
+                let (from, empty) = (from.clone(), empty.as_mut().and_then(|all| all.remove(&table.id)));
+                table.copy = Some(CopyOrder { number, from, first_ordinal, is_repeat, estimate, empty, cause });
             }
         }
         Ok(())
@@ -241,9 +272,14 @@ impl Hub {
     }
 }
 
-async fn view_if_empty(source: &dyn Source, tables: &BTreeSet<TableId>) -> Result<Option<View>> {
-    let mut copy = source.copy(CopyRequest { tables: tables.iter().copied().collect(), after: None }).await?;
-    Ok(copy.chunks.next().await?.is_none().then_some(copy.view))
+async fn view_if_empty(
+    source: &dyn Source,
+    tables: &BTreeSet<TableId>,
+) -> Result<Option<BTreeMap<TableId, Emptiness>>> {
+    let request = CopyRequest { tables: tables.iter().copied().collect(), after: None };
+    let (TableCopy { view, tables, mut chunks }, described_by) = source::copy(source, request).await?;
+    let each = tables.into_iter().map(|layout| (layout.id, Emptiness { view: view.clone(), layout, described_by }));
+    Ok(chunks.next().await?.is_none().then(|| each.collect()))
 }
 
 /// `hold` is the lowest checkpoint of the source's other changefeeds, if it has any.

@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::change::{Position, TableId, TableName, Watermark};
+use crate::change::{Edition, Position, SchemaChange, TableId, TableName, Version, Watermark};
 use crate::config::{Definition, Uri};
 use crate::error::Error;
-use crate::protocol::{CopyOrder, CopyState, SourceId};
+use crate::protocol::{CopyOrder, CopyStage, CopyState, SourceId, Step};
 
 /// A log that changefeeds read. It is stored before anything is made on the source, and deleted only after all of
 /// that is removed, so a crash leaves nothing there unaccounted for.
@@ -37,6 +37,9 @@ pub(super) struct ChangefeedRecord {
     /// The checkpoint until a later one is stored.
     pub start: Watermark,
     pub intent: Intent,
+    /// For each table, the last schema change that the user has resumed after.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub approved: BTreeMap<TableId, Version>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -54,6 +57,49 @@ pub(super) struct TableRecord {
     /// Its newest copy.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub copy: Option<CopyOrder>,
+    /// Where it was taken on without a copy, from a source that has editions.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub baseline: Option<Baseline>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Baseline {
+    /// From the same count as the orders of copies.
+    pub number: u64,
+    pub edition: Arc<Edition>,
+    /// Changes up to here may be older than it.
+    pub read_by: Position,
+}
+
+/// What the sink has of a table's schema. It counts only while its number is that of the table's order or baseline.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct SchemaRecord {
+    pub incarnation: u64,
+    pub table: TableId,
+    pub number: u64,
+    /// The table as the sink has it once `pending` is delivered. None if it is dropped, or is not polled for.
+    pub known: Option<Arc<Edition>>,
+    /// Changes below this may have had earlier editions.
+    pub since: Version,
+    pub pending: Option<Step>,
+    pub is_dropped: bool,
+    pub debt: Option<Debt>,
+}
+
+/// A copy that a schema change has called for.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Debt {
+    /// It is not ordered before the checkpoint is here, so that a consumer gets the changes that were made before it.
+    pub after: Position,
+    pub cause: Arc<SchemaChange>,
+}
+
+/// A schema change that is left to the user.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) struct Awaited {
+    pub table: TableId,
+    pub version: Version,
+    pub notice: Error,
 }
 
 /// How far a table's copy has come. It counts only while its number is that of the table's order.
@@ -72,6 +118,8 @@ pub(super) struct CopyRecord {
 pub(super) enum Intent {
     Run,
     Paused,
+    /// Paused at a schema change.
+    Awaiting(Awaited),
     Failed(Error),
     Finished,
     /// It has failed for good, and holds no history.
@@ -82,8 +130,13 @@ impl Intent {
     pub fn error(&self) -> Option<&Error> {
         match self {
             Self::Failed(error) | Self::Forfeited(error) => Some(error),
-            Self::Run | Self::Paused | Self::Finished => None,
+            Self::Run | Self::Paused | Self::Awaiting(_) | Self::Finished => None,
         }
+    }
+
+    /// Why it has stopped, unless it was asked to or has finished.
+    pub fn notice(&self) -> Option<&Error> {
+        if let Self::Awaiting(awaited) = self { Some(&awaited.notice) } else { self.error() }
     }
 }
 
@@ -126,6 +179,7 @@ pub(super) enum Record {
     Changefeed(Arc<ChangefeedRecord>),
     Checkpoints(Arc<Checkpoints>),
     Copy(Arc<CopyRecord>),
+    Schema(Arc<SchemaRecord>),
 }
 
 impl Record {
@@ -137,6 +191,7 @@ impl Record {
             Self::Changefeed(changefeed) => format!("changefeed-{}", changefeed.incarnation),
             Self::Checkpoints(checkpoints) => format!("checkpoints-{}", checkpoints.source.0),
             Self::Copy(copy) => format!("copy-{}-{}", copy.incarnation, copy.table.0),
+            Self::Schema(schema) => format!("schema-{}-{}", schema.incarnation, schema.table.0),
         }
     }
 }
@@ -150,6 +205,7 @@ pub(super) struct Catalog {
     pub changefeeds: BTreeMap<String, Arc<ChangefeedRecord>>,
     pub checkpoints: BTreeMap<SourceId, Arc<Checkpoints>>,
     pub copies: BTreeMap<(u64, TableId), Arc<CopyRecord>>,
+    pub schemas: BTreeMap<(u64, TableId), Arc<SchemaRecord>>,
 }
 
 impl Catalog {
@@ -163,6 +219,7 @@ impl Catalog {
             }
             Record::Checkpoints(checkpoints) => drop(self.checkpoints.insert(checkpoints.source, checkpoints)),
             Record::Copy(copy) => drop(self.copies.insert((copy.incarnation, copy.table), copy)),
+            Record::Schema(schema) => drop(self.schemas.insert((schema.incarnation, schema.table), schema)),
         }
     }
 
@@ -173,6 +230,7 @@ impl Catalog {
             Record::Changefeed(changefeed) => drop(self.changefeeds.remove(&changefeed.definition.id)),
             Record::Checkpoints(checkpoints) => drop(self.checkpoints.remove(&checkpoints.source)),
             Record::Copy(copy) => drop(self.copies.remove(&(copy.incarnation, copy.table))),
+            Record::Schema(schema) => drop(self.schemas.remove(&(schema.incarnation, schema.table))),
         }
     }
 
@@ -199,6 +257,28 @@ impl Catalog {
     pub fn copy_state(&self, incarnation: u64, table: TableId, order: &CopyOrder) -> CopyState {
         let stored = self.copies.get(&(incarnation, table)).filter(|copy| copy.number == order.number);
         stored.map_or_else(|| CopyState::due(order), |copy| copy.state.clone())
+    }
+
+    pub fn schema(&self, incarnation: u64, table: &TableRecord) -> SchemaRecord {
+        let (key, baseline) = ((incarnation, table.id), table.baseline.as_ref().filter(|_| table.copy.is_none()));
+        let number = table.copy.as_ref().map(|order| order.number).or(baseline.map(|it| it.number)).unwrap_or(0);
+        if let Some(stored) = self.schemas.get(&key).filter(|stored| stored.number == number) {
+            return SchemaRecord::clone(stored);
+        }
+        let copy = self.copies.get(&key).filter(|copy| copy.number == number && copy.state.stage >= CopyStage::Read);
+        let known =
+            copy.and_then(|copy| copy.state.layout.as_ref()?.edition.clone()).or(baseline.map(|it| it.edition.clone()));
+        let since = baseline.map(|it| Version::end_of(it.read_by)).unwrap_or_default();
+        SchemaRecord {
+            incarnation,
+            table: table.id,
+            number,
+            known,
+            since,
+            pending: None,
+            is_dropped: false,
+            debt: None,
+        }
     }
 
     /// The source must keep its history above this.

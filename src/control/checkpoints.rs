@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use super::catalog::{ChangefeedRecord, Checkpoints, Intent, Record, SourceRecord};
 use super::coordinator::Hub;
+use super::editions::Progress;
 use super::sources::SourceState;
 use crate::actor::within;
 use crate::change::TableId;
@@ -89,13 +90,24 @@ impl Hub {
         }
         let began = self.env.clock().now();
         let tables = self.audit(state).await.inspect_err(halt)?;
+        for (record, progress) in changefeeds.iter().zip(&progress) {
+            let run = self.with_active(&record.definition.id, |run| {
+                (run.plan.is_polled && run.ending.is_none(), run.keeps_tables)
+            });
+            let Some((checkpoint, (is_polled, keeps_tables))) = progress.as_ref().map(|it| it.position).zip(run) else {
+                continue;
+            };
+            self.note_newcomers(state, record, &tables, checkpoint).await.inspect_err(halt)?;
+            if is_polled {
+                self.poll_editions(state, record, Progress { checkpoint, keeps_tables }).await.inspect_err(halt)?;
+            }
+        }
         state.audits.set([state.audits.get()[1], self.env.clock().now() - began]);
 
         let (mut checkpoints, mut moved) = (BTreeMap::new(), false);
         for (record, progress) in changefeeds.iter().zip(progress) {
             let mut checkpoint = self.ledger().catalog().checkpoint(record);
             if let Some(progress) = progress {
-                state.newcomers.borrow_mut().insert(record.incarnation, newcomers(record, &tables));
                 match self.check_captures(record) {
                     Ok(()) => {
                         moved |= progress.position > checkpoint.position;
@@ -185,11 +197,4 @@ impl Hub {
             }
         })
     }
-}
-
-/// The tables that match the filter, and that the changefeed has not taken on.
-fn newcomers(record: &ChangefeedRecord, tables: &[TableInfo]) -> BTreeSet<TableId> {
-    let known: BTreeSet<_> = record.tables.iter().map(|table| table.id).collect();
-    let is_new = |table: &&TableInfo| !known.contains(&table.id) && record.definition.filter.matches(&table.name);
-    tables.iter().filter(is_new).filter(|_| !record.definition.is_copy_only).map(|table| table.id).collect()
 }

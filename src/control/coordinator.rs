@@ -208,6 +208,7 @@ impl Hub {
             (None, Intent::Failed(error) | Intent::Forfeited(error)) => {
                 (status.state, status.error) = (State::Failed, Some(error.clone()))
             }
+            (None, Intent::Awaiting(awaited)) => status.error = Some(awaited.notice.clone()),
             (None, Intent::Finished) => status.state = State::Finished,
             (None, Intent::Run | Intent::Paused) => {}
         }
@@ -275,8 +276,12 @@ impl Role for Coordinator {
     fn handle(&mut self, mail: ToCoordinator, _: &mut Cx<'_, Self>) {
         match mail {
             ToCoordinator::Hello { run, life } => self.hub.greet(run, life),
-            ToCoordinator::Report { run, report } => self.hub.hear(&run, report),
+            ToCoordinator::Report { run, report } => {
+                self.hub.hear(&run, report);
+                self.hub.hurry(&run);
+            }
             ToCoordinator::Copy(call) => self.hub.spawn(self.hub.clone().serve_copy(call)),
+            ToCoordinator::Schema(call) => self.hub.spawn(self.hub.clone().serve_schema(call)),
         }
     }
 }

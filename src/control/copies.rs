@@ -12,7 +12,7 @@ use super::status::{CopyProgress, Status};
 use crate::actor::Time;
 use crate::change::{Epoch, Position, TableId};
 use crate::error::Error;
-use crate::protocol::{BlockedBy, CopyCall, CopyOrder, CopyStage, CopyState, PlannedCopy, Stage, ToDispatcher};
+use crate::protocol::{Answer, BlockedBy, CopyCall, CopyOrder, CopyStage, CopyState, PlannedCopy, Stage, ToDispatcher};
 
 /// A changefeed's copies, as far as they are stored.
 #[derive(Default)]
@@ -48,7 +48,9 @@ impl Copies {
         planned.iter().for_each(|(table, copy)| copies.count(*table, &copy.order, &copy.state));
         copies.counts.retain(|table, _| numbers.contains(&planned[table].order.number));
         let checkpoint = catalog.checkpoint(record).position;
-        planned.retain(|_, copy| is_due(&&*copy) || checkpoint < copy.state.consistent_from(&copy.order));
+        planned.retain(|_, copy| {
+            is_due(&&*copy) || checkpoint < copy.state.consistent_from(&copy.order).max(copy.state.described_by)
+        });
         (copies, planned)
     }
 
@@ -176,7 +178,7 @@ impl Hub {
         let asked = tables.iter().filter(|(.., state)| state.is_none());
         let states =
             asked.map(|(it, order, _)| (*it, self.ledger().catalog().copy_state(incarnation, *it, order))).collect();
-        self.send(&dispatcher, ToDispatcher::Answer { number, states, is_local: false });
+        self.send(&dispatcher, ToDispatcher::Answer { number, answer: Answer::States(states) });
     }
 
     /// Deletes the states of changefeeds that have been removed.
@@ -184,11 +186,14 @@ impl Hub {
         let orphans: Vec<_> = {
             let catalog = self.ledger().catalog();
             let known = BTreeSet::from_iter(catalog.changefeeds.values().map(|record| record.incarnation));
-            catalog.copies.values().filter(|copy| !known.contains(&copy.incarnation)).cloned().collect()
+            let copies =
+                catalog.copies.values().filter(|it| !known.contains(&it.incarnation)).cloned().map(Record::Copy);
+            let schemas = catalog.schemas.values().filter(|it| !known.contains(&it.incarnation)).cloned();
+            copies.chain(schemas.map(Record::Schema)).collect()
         };
-        for copy in orphans {
-            if let Err(error) = self.ledger().delete(Record::Copy(copy)).await {
-                return tracing::warn!(%error, "cannot delete the state of a copy");
+        for record in orphans {
+            if let Err(error) = self.ledger().delete(record).await {
+                return tracing::warn!(%error, "cannot delete the state of a table");
             }
         }
     }

@@ -16,7 +16,7 @@ use crate::source::{Source, TableInfo};
 pub(super) struct Fit {
     /// For a table that cascades tie to others, a lower one of those, or itself if it is the lowest.
     ties: BTreeMap<TableId, TableId>,
-    indivisible: BTreeSet<TableId>,
+    pub indivisible: BTreeSet<TableId>,
 }
 
 impl Fit {

@@ -1,12 +1,15 @@
 //! The control plane: the Coordinator and what it stores, the Scheduler, and each changefeed's Maintainer and Moves.
 
 mod admission;
+mod births;
 mod board;
 mod catalog;
 mod checkpoints;
+mod choice;
 mod coordinator;
 mod copies;
 mod data_dir;
+mod editions;
 mod fit;
 #[cfg(any(feature = "postgres", feature = "mysql"))]
 mod glimpse;
@@ -23,6 +26,7 @@ mod retention;
 mod roster;
 mod runs;
 mod scheduler;
+mod schemas;
 mod sources;
 mod status;
 mod survey;

@@ -51,6 +51,7 @@ impl Hub {
 
     pub async fn resume(self: &Rc<Self>, id: &str) -> Result<()> {
         let _claim = self.claim(id).await?;
+        self.approve(id).await?;
         self.ensure_running(id).await
     }
 

@@ -11,7 +11,7 @@ use super::coordinator::Hub;
 use super::runs::Run;
 use crate::actor::within;
 use crate::change::Position;
-use crate::config::{Newcomers, Request, Snapshot};
+use crate::config::{Newcomers, Request};
 use crate::error::{Class, Error, ErrorKind, Result};
 use crate::protocol::CALL_LIMIT;
 use crate::sink::stream::StreamSink;
@@ -48,6 +48,7 @@ impl Hub {
         if streams.get(id).is_some_and(|subscriber| !subscriber.has_ended()) {
             return Err(Error::config(format!("changefeed {id} already has a subscriber"), "drop that one first"));
         }
+        self.approve(id).await?;
         let stored = self.record(id).ok();
         if stored.as_ref().is_some_and(|stored| stored.definition.sink.is_none()) || self.is_ending(id) {
             self.stop(id, Intent::Run).await;
@@ -81,14 +82,14 @@ impl Hub {
 
     pub async fn resync(self: &Rc<Self>, id: &str, rules: &[String]) -> Result<()> {
         let _claim = self.claim(id).await?;
-        let (record, snapshot) = (self.record(id)?, Snapshot::Initial);
+        self.approve(id).await?;
+        let record = self.record(id)?;
         if rules.is_empty() {
             return Err(Error::config("no table was named to resync", "name some, or give *.* for all"));
         }
         self.services().sinks.make(&self.sink_context(&record.definition, record.incarnation))?;
-        let (definition, resync) = (record.definition.clone(), Some(record.definition.filter.like(rules)?));
-        self.redefine(&Request { definition, snapshot, start: None, resync, newcomers: Newcomers::None }, Some(record))
-            .await
+        let resync = Some(record.definition.filter.like(rules)?);
+        self.redefine(&Request { resync, ..Request::renewing(&record.definition, Newcomers::None) }, Some(record)).await
     }
 
     /// The host has dropped a subscription.
@@ -148,9 +149,10 @@ impl Hub {
         until(&|run| !definition.is_copy_only && is_at(run, run.report.checkpoint.position)).await;
         // Even if the checkpoint is there already: its audit must come after the goal was set.
         let audited = self.checkpoint(&state).await;
+        let round = state.rounds.get();
         self.tend(&state);
         let refusal = |run: &Run| run.setback.clone().filter(|error| error.class() == Class::Halt);
-        let is_complete = |run: &Run| !run.is_parted && !self.has_newcomers(&state, &run.record);
+        let is_complete = |run: &Run| !run.is_parted && run.debts.is_empty() && !self.has_findings(&state, run, round);
         until(&|run| refusal(run).is_some() || is_at(run, stored()) && is_complete(run)).await;
         self.outcome(id)?;
         self.with_active(id, |run| refusal(run)).flatten().map_or(Ok(()), Err)?;
@@ -171,7 +173,7 @@ impl Hub {
     }
 
     fn outcome(&self, id: &str) -> Result<()> {
-        self.record(id).ok().and_then(|record| record.intent.error().cloned()).map_or(Ok(()), Err)
+        self.record(id).ok().and_then(|record| record.intent.notice().cloned()).map_or(Ok(()), Err)
     }
 
     /// Stops all changefeeds and stores their checkpoints. A runtime that is not durable also tidies its sources.

@@ -8,18 +8,20 @@ use std::time::Duration;
 use actix::Arbiter;
 
 use super::Response;
-use super::catalog::{ChangefeedRecord, Intent, Record};
+use super::catalog::{ChangefeedRecord, Intent, Record, TableRecord};
 use super::coordinator::Hub;
 use super::copies::Copies;
+use super::editions::Progress;
 use super::maintainer::Maintainer;
 use super::recovery::DEFAULT_RETRY_LIMIT;
 use super::sources::SourceState;
 use crate::actor::{Backoff, Child, Time};
-use crate::change::{Position, Span, SpanId};
-use crate::config::{Definition, Ordering};
+use crate::change::{Position, Span, SpanId, TableId};
+use crate::config::{Definition, Filter, Ordering};
 use crate::error::{Class, Error, ErrorKind, Result};
-use crate::protocol::{Charter, Plan, Report, RunId, TICK, ToMaintainer, Turn};
+use crate::protocol::{Charter, Plan, Report, Roll, RunId, TICK, ToMaintainer, Turn};
 use crate::sink::{SinkContext, stream};
+use crate::source::SchemaChanges;
 
 /// How long a Maintainer may take to stop. It allows for the Maintainer's own limits.
 pub(super) const STOP_LIMIT: Duration = Duration::from_secs(10);
@@ -48,6 +50,16 @@ pub(super) struct Run {
     pub tended: Option<Time>,
     /// Why it cannot take on a table.
     pub setback: Option<Error>,
+    /// When it was last looked after in vain, and since when it has known its horizon.
+    pub tried: Option<Time>,
+    pub horizon_since: Option<Time>,
+    pub keeps_tables: bool,
+    /// Each table's index in the record.
+    pub places: BTreeMap<TableId, usize>,
+    /// The tables that are to be copied again, each once the checkpoint is there.
+    pub debts: BTreeMap<TableId, Position>,
+    /// The calls about schemas that are being served.
+    pub asking: BTreeSet<u64>,
     spans: Arc<[Arc<Span>]>,
     maintainer: Child<Maintainer>,
     /// The newest life of the Maintainer, and the first of the epochs reserved for it.
@@ -62,6 +74,10 @@ impl Run {
         let known = self.ending.as_ref().and_then(Intent::error).or(self.report.fault.as_ref());
         let known = known.or(self.copies.troubles.values().next()).or(self.setback.as_ref());
         known.cloned().or_else(|| (self.silent_ticks > SILENT_TICKS).then(silent))
+    }
+
+    pub fn progress(&self) -> Progress {
+        Progress { checkpoint: self.report.checkpoint.position, keeps_tables: self.keeps_tables }
     }
 
     /// Where it finishes, once that is known.
@@ -113,7 +129,8 @@ impl Hub {
         let record = self.revive(id).await?;
         let tables = record.tables.iter().map(|table| table.name.clone()).collect();
         let sink = SinkContext { tables, ..self.sink_context(&record.definition, record.incarnation) };
-        let default_ordering = self.services().sinks.make(&sink)?.ordering();
+        let (default_ordering, keeps_tables) =
+            self.services().sinks.make(&sink).map(|it| (it.ordering(), it.keeps_tables()))?;
         let source = self.source_state(record.source);
         let run = RunId { changefeed: id.into(), number: self.ledger().next_number().await? };
         self.ensure_reader(&source)?;
@@ -136,7 +153,23 @@ impl Hub {
         let Definition { memory_quota, target, catch_up_rate, .. } = record.definition;
         let (may_split, scheduling) = (ordering == Ordering::Key, record.definition.scheduling.clone());
         let indivisible = record.tables.iter().filter(|table| table.is_indivisible || copies.involves(table.id));
+        let roll = Roll {
+            tables: record.tables.iter().map(|table| (table.id, table.name.clone())).collect(),
+            filter: if record.definition.is_copy_only {
+                Filter::new(&["!*.*".to_owned()], true)?
+            } else {
+                record.definition.filter.clone()
+            },
+            refused: source.refused.borrow().get(&record.incarnation).cloned().unwrap_or_default(),
+        };
+        let debt = |table: &TableRecord| {
+            Some((table.id, self.ledger().catalog().schema(record.incarnation, table).debt?.after))
+        };
+        let (debts, places) =
+            (record.tables.iter().filter_map(debt).collect(), record.tables.iter().map(|it| it.id).zip(0..).collect());
         let plan = Arc::new(Plan {
+            roll: Arc::new(roll),
+            is_polled: self.source(&source)?.schema_changes() == SchemaChanges::Polled,
             run: run.clone(),
             source: record.source,
             source_uri: self.source_record(record.source)?.uri.clone(),
@@ -158,6 +191,7 @@ impl Hub {
             Maintainer::new(env, run.clone(), board.clone())
         });
         let (ending, turn, silent_ticks, parked, is_restarting, tended, setback, life, epochs) = Default::default();
+        let (tried, horizon_since, asking) = Default::default();
         let run = Run {
             record,
             report,
@@ -172,6 +206,12 @@ impl Hub {
             is_restarting,
             tended,
             setback,
+            tried,
+            horizon_since,
+            keeps_tables,
+            places,
+            debts,
+            asking,
             spans,
             maintainer,
             life,
@@ -308,10 +348,13 @@ impl Hub {
             // Its hold on history goes before anyone who waits for its end can end the process.
             let _ = self.checkpoint(&source).await;
         }
-        self.runs.borrow_mut().remove(&id);
+        let goes_on =
+            self.runs.borrow_mut().remove(&id).is_some_and(|run| run.is_restarting && run.report.horizon.is_some());
         self.services().board.spans.remove(&id);
         self.publish(&id);
-        self.retire_reader(&source).await;
+        if !goes_on {
+            self.retire_reader(&source).await;
+        }
     }
 
     /// Stores what a changefeed has become, and tells its subscriber.
@@ -321,7 +364,7 @@ impl Hub {
         failure.iter().for_each(|error| self.services().board.record(id, None, error.clone(), Response::Halt));
         // A paused subscription goes on after a resume.
         let goes_on = intent == Intent::Run && self.with_run(id, |run| run.is_restarting) == Some(true);
-        if intent != Intent::Paused && !goes_on {
+        if !matches!(intent, Intent::Paused | Intent::Awaiting(_)) && !goes_on {
             self.services().sinks.streams.get(id).inspect(|stream| stream.end(failure.clone()));
         }
         tracing::info!(changefeed = id, ?intent, "stopped");

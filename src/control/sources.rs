@@ -1,15 +1,17 @@
 //! The Coordinator's hold on each source: its connection, its Reader, and the turn that orders all changes to it.
 
 use std::cell::{Cell, RefCell};
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::sync::{Mutex, MutexGuard};
 
+use super::births::Newcomer;
 use super::catalog::{Record, SourceRecord};
 use super::coordinator::Hub;
+use super::editions::Sighting;
 use crate::actor::{Child, within};
 use crate::change::TableId;
 use crate::config::Uri;
@@ -33,7 +35,13 @@ pub(super) struct SourceState {
     /// The bytes of its log that each changefeed holds, by incarnation.
     pub retained: RefCell<BTreeMap<u64, u64>>,
     /// The tables that the last audit found to match a changefeed's filter without being its own, by incarnation.
-    pub newcomers: RefCell<BTreeMap<u64, BTreeSet<TableId>>>,
+    pub newcomers: RefCell<BTreeMap<u64, BTreeMap<TableId, Newcomer>>>,
+    /// The new tables whose creation a changefeed passes by, by incarnation.
+    pub refused: RefCell<BTreeMap<u64, Vec<TableId>>>,
+    /// The tables whose edition is not the sink's, by incarnation.
+    pub sightings: RefCell<BTreeMap<u64, BTreeMap<TableId, Sighting>>>,
+    /// Held for every change to the records of its tables' schemas.
+    pub schema_turn: Mutex<()>,
     /// The tables that are captured for a changefeed which is about to take them on, by incarnation.
     pub reserved: RefCell<BTreeMap<u64, Vec<TableId>>>,
 }
@@ -54,8 +62,22 @@ impl Hub {
         let mut sources = self.sources.borrow_mut();
         let state = sources.entry(id).or_insert_with(|| {
             let (turn, handle, reader, rounds, fault, audits, retained, newcomers, reserved) = Default::default();
-            let state =
-                Rc::new(SourceState { id, turn, handle, reader, rounds, fault, audits, retained, newcomers, reserved });
+            let (refused, sightings, schema_turn) = Default::default();
+            let state = Rc::new(SourceState {
+                id,
+                turn,
+                handle,
+                reader,
+                rounds,
+                fault,
+                audits,
+                retained,
+                newcomers,
+                refused,
+                sightings,
+                schema_turn,
+                reserved,
+            });
             self.spawn(self.clone().keep(state.clone()));
             state
         });

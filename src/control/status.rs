@@ -43,7 +43,7 @@ pub struct Status {
     pub changes_delivered: u64,
     /// The bytes of the source's log that it keeps from being deleted, if the source can tell.
     pub retained_bytes: Option<u64>,
-    /// Why it has failed, or what it is retrying.
+    /// Why it has failed, what it is retrying, or the schema change that it is paused at.
     pub error: Option<Error>,
     /// What holds the checkpoint back; none if it has all that the source has sent.
     pub blocked_by: Option<BlockedBy>,

@@ -244,10 +244,15 @@ impl Transfer {
     }
 
     /// Whether starting now would get a healthy node fenced: a destination that is some opening span's rival, or an
-    /// origin that is still opening the span, and so could not vouch for it.
+    /// origin that is still opening the span, and so could not vouch for it. One that is in a schema change could not stop.
     fn is_early(&self, nodes: &[NodeId], roster: &Roster) -> bool {
-        let is_opening =
-            |(span, node): &(Arc<Span>, NodeId)| roster.grants.get(node).is_some_and(|grant| grant.is_opening(span.id));
+        let is_opening = |(span, node): &(Arc<Span>, NodeId)| {
+            let is_altering = |it: &Heartbeat| it.transit_of(span.id) == Some(&Transit::Altering);
+            roster
+                .grants
+                .get(node)
+                .is_some_and(|grant| grant.is_opening(span.id) || grant.heartbeat.as_ref().is_some_and(is_altering))
+        };
         let is_rival = |node: &NodeId| roster.grants.values().any(|grant| grant.will_fence(*node));
         self.request.purpose != Purpose::Recover && (self.origins.iter().any(is_opening) || nodes.iter().any(is_rival))
     }

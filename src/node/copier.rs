@@ -13,10 +13,13 @@ use tokio::sync::mpsc;
 use super::courier::{Courier, Shipment};
 use super::shaper::Shaper;
 use crate::actor::{Backoff, contain, within};
-use crate::change::{Block, Chunk, Held, Op, Position, Table, TableId, Version};
+use crate::change::{
+    Block, Chunk, Handling, Held, Op, Position, SchemaChange, SchemaChangeKind, Table, TableId, Version, View,
+};
+use crate::config::OnSchemaChange;
 use crate::error::{Class, Error, ErrorKind, Result};
 use crate::protocol::{CALL_LIMIT, CopyOrder, CopyStage, CopyState, FIRST_ORDINAL, Mark, Stretch};
-use crate::source::{Chunks, CopyRequest, TableCopy};
+use crate::source::{self, Chunks, CopyRequest, TableCopy};
 
 /// How many tables of a changefeed one node copies at once.
 pub(super) const COPIES_AT_ONCE: usize = 3;
@@ -31,6 +34,7 @@ struct Copier<'a> {
     courier: &'a Courier,
     shaper: Option<Shaper>,
     tables: Vec<Copied<'a>>,
+    dropped: Vec<(TableId, CopyState)>,
 }
 
 struct Copied<'a> {
@@ -39,7 +43,6 @@ struct Copied<'a> {
     state: CopyState,
     /// The last change that the sink has, if it can tell.
     held: Option<Version>,
-    layout: Option<Arc<Table>>,
 }
 
 impl Copied<'_> {
@@ -76,7 +79,10 @@ pub(super) async fn copy(courier: &Courier, states: States, held: &[Held]) -> Re
     let copy = async |states| {
         let _slot = courier.post.copy_slots.acquire().await;
         let mut copier = Copier::new(courier, states, &through);
-        copier.run().await.map(|()| copier.tables.into_iter().map(|table| (table.id, table.state)))
+        copier
+            .run()
+            .await
+            .map(|()| copier.tables.into_iter().map(|table| (table.id, table.state)).chain(copier.dropped))
     };
     Ok(try_join_all(groups.into_values().map(copy)).await?.into_iter().flatten().chain(done).collect())
 }
@@ -104,12 +110,13 @@ impl<'a> Copier<'a> {
     fn new(courier: &'a Courier, states: States, held: &BTreeMap<TableId, Version>) -> Self {
         let copied = |(id, state)| {
             let order = &courier.post.plan.copies.get(&id)?.order;
-            Some(Copied { id, order, state, held: held.get(&id).copied(), layout: None })
+            Some(Copied { id, order, state, held: held.get(&id).copied() })
         };
         Self {
             courier,
             shaper: Shaper::new(&courier.post.plan),
             tables: states.into_iter().filter_map(copied).collect(),
+            dropped: Vec::new(),
         }
     }
 
@@ -129,19 +136,8 @@ impl<'a> Copier<'a> {
         while self.tables.iter().any(|table| table.state.stage < CopyStage::Read) {
             let rows = self.tables[0].state.rows;
             let Err(error) = self.pass().await? else { break };
-            let source = &self.courier.post.source;
-            // MySQL does not list a table that this user may no longer read.
-            if !matches!(error.kind(), ErrorKind::Denied | ErrorKind::Unavailable)
-                && let Ok(listed) = within(CALL_LIMIT, "source", source.tables()).await
-            {
-                // A table that was dropped has nothing left to copy.
-                let is_dropped = |table: &mut Copied<'_>| !listed.iter().any(|other| other.id == table.id);
-                let done = |table: Copied<'_>| (table.id, Some(CopyState { stage: CopyStage::Done, ..table.state }));
-                let dropped: Vec<_> = self.tables.extract_if(.., is_dropped).map(done).collect();
-                if !dropped.is_empty() {
-                    self.courier.call(dropped, 0, None).await;
-                    continue;
-                }
+            if error.kind() != ErrorKind::Denied && self.forget_dropped().await? {
+                continue;
             }
             let error = error.about(&format!("the copy of {}", self.bare(&self.tables[0]).name));
             if error.kind() == ErrorKind::NeedsCopy && !std::mem::take(&mut self.tables[0].state.marks).is_empty() {
@@ -161,6 +157,37 @@ impl<'a> Copier<'a> {
         if self.tables.iter().all(is_whole) { self.close().await } else { Ok(()) }
     }
 
+    /// Ends the copies of the tables that are gone, and drops them in the sink. Says whether there were any.
+    async fn forget_dropped(&mut self) -> Result<bool> {
+        let (source, count) = (&self.courier.post.source, self.tables.len());
+        for index in (0..count).rev() {
+            let bare = self.bare(&self.tables[index]);
+            // A table of that name may come again, and must then come as changes.
+            let gone_by = async {
+                let (was_there, head) = (source.has(bare.id, &bare.name).await?, source.head().await?);
+                Ok((!was_there && !source.has(bare.id, &bare.name).await?).then_some(head))
+            };
+            let Ok(Some(head)) = within(CALL_LIMIT, "source", gone_by).await else { continue };
+            let (mut table, options) = (self.tables.remove(index), &self.courier.post.plan.sink.options);
+            let handling =
+                if options.schema_changes == OnSchemaChange::Pause { Handling::ByUser } else { Handling::Apply };
+            let drop = SchemaChange { handling, ..SchemaChange::new(SchemaChangeKind::Drop) };
+            let ddl = options.shape_ddl(&bare, &drop, &bare.name);
+            let block = table.number(Block::marker(Op::Ddl, &ddl, false))?;
+            self.courier.call(vec![(table.id, Some(table.state.clone()))], 0, None).await;
+            if !options.ignores_ddl(&bare.name, drop.kind) {
+                let shipment = Shipment::new(self.courier);
+                shipment.send(vec![block]).await?;
+                shipment.settle().await?;
+            }
+            let stretches = vec![Stretch { view: View::at(head.position), upto: None }];
+            table.state = CopyState { stage: CopyStage::Done, stretches, layout: None, ..table.state };
+            self.courier.call(vec![(table.id, Some(table.state.clone()))], 0, None).await;
+            self.dropped.push((table.id, table.state));
+        }
+        Ok(self.tables.len() < count)
+    }
+
     /// Reads what is left under a new view, and waits until the sink has all that was read.
     async fn pass(&mut self) -> Result<Pass> {
         let after = match &mut self.tables[..] {
@@ -170,14 +197,24 @@ impl<'a> Copier<'a> {
             _ => None,
         };
         let is_resumed = after.is_some();
-        let TableCopy { view, tables, mut chunks } = match self.begin(after).await {
+        let (TableCopy { view, tables, mut chunks }, described_by) = match self.begin(after).await {
             Ok(copy) => copy,
             Err(error) => return Ok(Err(error)),
         };
-        self.tables.iter_mut().zip(tables).for_each(|(table, layout)| table.layout = Some(layout));
+        // Under its new name it might take another table's place in the sink, which only the Coordinator can see.
+        let is_renamed = |(table, layout): &(&Copied<'_>, &Arc<Table>)| {
+            layout.edition.is_some() && self.bare(table).name != layout.name
+        };
+        if let Some((table, _)) = self.tables.iter().zip(&tables).find(is_renamed) {
+            drop(chunks);
+            return spoil(self.courier, table.id).await;
+        }
         let shipment = Shipment::new(self.courier);
         if !is_resumed {
-            self.reset(&shipment).await?;
+            self.reset(&shipment, &tables).await?;
+        }
+        for (Copied { state, .. }, layout) in self.tables.iter_mut().zip(tables) {
+            (state.layout, state.described_by) = (Some(layout), described_by);
         }
         self.tables.iter_mut().for_each(|table| table.state.stretches.push(Stretch { view: view.clone(), upto: None }));
 
@@ -195,25 +232,25 @@ impl<'a> Copier<'a> {
         Ok(pass)
     }
 
-    async fn begin(&self, after: Option<String>) -> Result<TableCopy> {
+    /// Also gives a position that is later than the layouts.
+    async fn begin(&self, after: Option<String>) -> Result<(TableCopy, Position)> {
         let (post, tables) = (&self.courier.post, Vec::from_iter(self.tables.iter().map(|table| table.id)));
-        if let Some(views) = self.tables.iter().map(|table| table.order.empty.as_ref()).collect::<Option<Vec<_>>>()
-            && let Some(&view) = views.first().filter(|first| views.iter().all(|view| view == *first))
+        if let Some(all) = self.tables.iter().map(|table| table.order.empty.as_ref()).collect::<Option<Vec<_>>>()
+            && let Some(first) = all.first().filter(|first| all.iter().all(|it| it.view == first.view))
         {
-            let mut tables = Vec::new();
-            for table in &self.tables {
-                tables.push(self.layout(table).await?);
-            }
-            return Ok(TableCopy { view: view.clone(), tables, chunks: Box::new(Vec::<Chunk>::new().into_iter()) });
+            let (tables, chunks) =
+                (all.iter().map(|it| it.layout.clone()).collect(), Box::new(Vec::<Chunk>::new().into_iter()));
+            return Ok((TableCopy { view: first.view.clone(), tables, chunks }, first.described_by));
         }
-        let copy = within(CALL_LIMIT, "source", post.source.copy(CopyRequest { tables, after })).await?;
+        let (copy, described_by) =
+            within(CALL_LIMIT, "source", source::copy(&*post.source, CopyRequest { tables, after })).await?;
         match post.plan.target.filter(|target| *target < copy.view.position) {
             Some(target) => {
                 let cause =
                     format!("the source is at {} already, beyond the target position {target}", copy.view.position);
                 Err(Error::config(cause, "give a later target, or use --snapshot never or only"))
             }
-            None => Ok(copy),
+            None => Ok((copy, described_by)),
         }
     }
 
@@ -223,33 +260,37 @@ impl<'a> Copier<'a> {
         Table::new(table.id, name.unwrap_or_else(|| crate::TableName::new("", "")), [])
     }
 
-    async fn layout(&self, table: &Copied<'_>) -> Result<Arc<Table>> {
-        if let Some(layout) = &table.layout {
-            return Ok(layout.clone());
-        }
-        let layout = within(CALL_LIMIT, "source", self.courier.post.source.layout(table.id)).await?;
-        Ok(layout.unwrap_or_else(|| Arc::new(self.bare(table))))
-    }
-
     /// Has the sink forget the tables' rows. What is stored of earlier ones goes first.
-    async fn reset(&mut self, shipment: &Shipment<'_>) -> Result<()> {
+    async fn reset(&mut self, shipment: &Shipment<'_>, layouts: &[Arc<Table>]) -> Result<()> {
         let mut resets = Vec::new();
-        for index in 0..self.tables.len() {
-            let (layout, table) = (self.layout(&self.tables[index]).await?, &self.tables[index]);
+        for (index, layout) in layouts.iter().enumerate().take(self.tables.len()) {
+            let table = &self.tables[index];
             if table.held.is_some_and(|held| held > table.next_version()) {
                 let cause = format!("the target has changes to {layout} from beyond the source's newest position");
                 return Err(Error::new(ErrorKind::HistoryGone, cause, "remove the changefeed, and create it again"));
             }
             let CopyState { stage, next_ordinal, has_sent, ref stretches, .. } = table.state;
             let last = Version { ordinal: next_ordinal - 1, ..table.next_version() };
-            if stage == CopyStage::Reading && stretches.is_empty() && table.held == Some(last) {
+            let is_same = table
+                .state
+                .layout
+                .as_ref()
+                .is_some_and(|old| (&old.name, &old.columns) == (&layout.name, &layout.columns));
+            if stage == CopyStage::Reading && stretches.is_empty() && table.held == Some(last) && is_same {
                 // The sink has a reset, and nothing after it.
                 continue;
             }
             let is_repeat = table.order.is_repeat || has_sent;
-            let reset = self.shape(Block::marker(Op::Reset, &layout, is_repeat))?;
+            let caused = Arc::new(Table { change: table.order.cause.clone(), ..Table::clone(layout) });
+            let reset = self.shape(Block::marker(Op::Reset, &caused, is_repeat))?;
             let table = &mut self.tables[index];
-            table.state = CopyState { stage: CopyStage::Reading, next_ordinal, has_sent, ..CopyState::default() };
+            table.state = CopyState {
+                stage: CopyStage::Reading,
+                next_ordinal,
+                has_sent,
+                layout: Some(layout.clone()),
+                ..CopyState::default()
+            };
             resets.push(table.number(reset)?);
         }
         self.store(0).await;
@@ -317,7 +358,10 @@ impl<'a> Copier<'a> {
         for index in 0..self.tables.len() {
             let table = &self.tables[index];
             if let Some(version) = table.state.closing.filter(|closing| table.held != Some(*closing)) {
-                let (time, layout) = (table.order.from.time_micros, self.layout(table).await?);
+                let (time, layout) = (
+                    table.order.from.time_micros,
+                    table.state.layout.clone().unwrap_or_else(|| self.bare(table).into()),
+                );
                 shipment
                     .send(vec![self.shape(Block::marker(Op::ReadDone, &layout, false))?.numbered(version, time)])
                     .await?;

@@ -1,4 +1,4 @@
-//! How a copy reaches the other actors and the sink: calls that wait for their answer, and batches on a quota.
+//! How a copy or a schema change reaches the other actors and the sink: calls that wait for their answer, and batches on a quota.
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
@@ -11,11 +11,12 @@ use futures_util::FutureExt;
 use tokio::sync::{mpsc, oneshot};
 
 use super::dispatcher::{Post, write};
-use crate::actor::{AckedPrefix, Address, Budget, Env, Fence, Outcome, within};
-use crate::change::{Block, TableId, Version};
+use crate::actor::{AckedPrefix, Address, Budget, Env, Fence, Mail, Outcome, within};
+use crate::change::{Block, Op, TableId, Version};
 use crate::error::{Error, ErrorKind, Result};
 use crate::protocol::{
-    self, CopyCall, CopyState, REPEAT_TICKS, Round, TICK, ToCoordinator, ToDispatcher, ToManager, ToStore,
+    self, Answer, CopyCall, CopyState, Question, REPEAT_TICKS, Round, Ruling, SchemaCall, TICK, ToCoordinator,
+    ToDispatcher, ToManager, ToStore, Wait,
 };
 use crate::sink::{Batch, Lease};
 
@@ -36,7 +37,7 @@ pub(super) struct Courier {
     pub opened: RefCell<(Arc<Lease>, Arc<Fence>)>,
     /// The sink has acknowledged something since it last failed.
     pub has_progressed: Cell<bool>,
-    calls: RefCell<BTreeMap<u64, oneshot::Sender<States>>>,
+    calls: RefCell<BTreeMap<u64, oneshot::Sender<Answer>>>,
     /// Calls into the sink for one span must not overlap.
     turn: tokio::sync::Mutex<()>,
     /// Twice the changefeed's, so that one load is written while another commits.
@@ -55,37 +56,62 @@ impl Courier {
         self.opened.borrow().0.clone()
     }
 
-    pub fn answered(&self, number: u64, states: States) {
+    pub fn answered(&self, number: u64, answer: Answer) {
         if let Some(caller) = self.calls.borrow_mut().remove(&number) {
-            let _ = caller.send(states);
+            let _ = caller.send(answer);
         }
     }
 
-    fn expect(&self) -> (u64, oneshot::Receiver<States>) {
+    fn expect(&self) -> (u64, oneshot::Receiver<Answer>) {
         let (number, (sender, answer), mut calls) = (self.env.next_id(), oneshot::channel(), self.calls.borrow_mut());
         calls.retain(|_, caller| !caller.is_closed());
         calls.insert(number, sender);
         (number, answer)
     }
 
-    /// Calls the Coordinator. If that never answers, the run's lease ends the Dispatcher.
+    pub fn send<M: Mail>(&self, to: &Address<M>, mail: M) {
+        self.env.transport().send(self.dispatcher.name(), to, mail);
+    }
+
+    /// Tells the manager that the sink has failed, or with no error that it works.
+    pub fn report(&self, error: Option<Error>) {
+        let lease = self.lease();
+        self.send(&self.post.manager, ToManager::Fault { span: lease.span.id, epoch: lease.epoch, error });
+    }
+
+    /// If the Coordinator never answers, the run's lease ends the Dispatcher.
+    async fn insist(&self, call: impl Fn(u64) -> ToCoordinator) -> Answer {
+        let (number, mut answer) = self.expect();
+        loop {
+            self.send(&protocol::coordinator(), call(number));
+            if let Ok(Ok(answer)) = tokio::time::timeout(TICK * REPEAT_TICKS, &mut answer).await {
+                return answer;
+            }
+        }
+    }
+
+    /// Calls the Coordinator about copies.
     pub async fn call(
         &self,
         tables: Vec<(TableId, Option<CopyState>)>,
         bytes: usize,
         trouble: Option<Error>,
     ) -> States {
-        let ((number, mut answer), run, epoch) = (self.expect(), self.post.plan.run.clone(), self.lease().epoch);
-        let call = CopyCall { run, epoch, number, dispatcher: self.dispatcher.clone(), tables, bytes, trouble };
-        loop {
-            self.env.transport().send(
-                self.dispatcher.name(),
-                &protocol::coordinator(),
-                ToCoordinator::Copy(call.clone()),
-            );
-            if let Ok(Ok(states)) = tokio::time::timeout(TICK * REPEAT_TICKS, &mut answer).await {
-                return states;
-            }
+        let (run, epoch, dispatcher) = (self.post.plan.run.clone(), self.lease().epoch, self.dispatcher.clone());
+        let call = CopyCall { run, epoch, number: 0, dispatcher, tables, bytes, trouble };
+        match self.insist(|number| ToCoordinator::Copy(CopyCall { number, ..call.clone() })).await {
+            Answer::States(states) => states,
+            Answer::Go | Answer::Ruling(_) => Vec::new(),
+        }
+    }
+
+    /// Calls the Coordinator about a table's schema.
+    pub async fn ask(&self, table: TableId, question: Question) -> Ruling {
+        let (run, dispatcher) = (self.post.plan.run.clone(), self.dispatcher.clone());
+        let call = SchemaCall { run, number: 0, dispatcher, table, question };
+        match self.insist(|number| ToCoordinator::Schema(SchemaCall { number, ..call.clone() })).await {
+            Answer::Ruling(ruling) => ruling,
+            Answer::Go | Answer::States(_) => Ruling::Refused,
         }
     }
 
@@ -93,8 +119,14 @@ impl Courier {
     pub async fn wait_for_room(&self, bytes: usize) {
         let ((number, answer), lease) = (self.expect(), self.lease());
         let round = Round { run: self.post.plan.run.number, span: lease.span.id, epoch: lease.epoch, number };
-        let wish = ToStore::Copy { round, dispatcher: self.dispatcher.clone(), bytes };
-        self.env.transport().send(self.dispatcher.name(), &self.post.store, wish);
+        self.send(&self.post.store, ToStore::Copy { round, dispatcher: self.dispatcher.clone(), bytes });
+        let _ = answer.await;
+    }
+
+    /// Stands at a schema change until the store lets it go on. If the span is taken away, that is never.
+    pub async fn stand(&self, round: Round, wait: Wait) {
+        let (number, answer) = self.expect();
+        self.send(&self.post.store, ToStore::Suspend { round, number, wait });
         let _ = answer.await;
     }
 
@@ -151,7 +183,13 @@ impl<'a> Shipment<'a> {
         let (lone, permit) = (blocks[0].lone_op(), quota.take(blocks.iter().map(Block::weight).sum()));
         let batch = Batch::new(lease, fence, blocks, end, permit, self.prefix.issue(end));
         let _turn = courier.turn.lock().await;
-        courier.patiently(write(courier.post.sink.clone(), batch, lone)).await?;
+        let call = write(courier.post.sink.clone(), batch, lone);
+        // A statement takes as long as it takes.
+        if lone == Some(Op::Ddl) {
+            call.await?
+        } else {
+            courier.patiently(call).await?
+        }
         poll_fn(|task| self.prefix.poll(task)).now_or_never().map_or(Ok(()), |outcome| self.hear(outcome))
     }
 
@@ -168,14 +206,17 @@ impl<'a> Shipment<'a> {
     }
 
     fn hear(&self, Outcome { acked, error, ended }: Outcome) -> Result<()> {
-        let Courier { post, env, dispatcher, has_progressed, .. } = self.courier;
         self.acked.set(acked.or(self.acked.get()));
-        if acked.is_some() && !has_progressed.replace(true) {
-            let lease = self.courier.lease();
-            let works = ToManager::Fault { span: lease.span.id, epoch: lease.epoch, error: None };
-            env.transport().send(dispatcher.name(), &post.manager, works);
+        if acked.is_some() && !self.courier.has_progressed.replace(true) {
+            self.courier.report(None);
         }
-        let dropped = || Error::new(ErrorKind::Unavailable, "a batch of a copy was dropped", "acknowledge each batch");
+        let dropped = || {
+            Error::new(
+                ErrorKind::Unavailable,
+                "a batch of a copy or a schema change was dropped",
+                "acknowledge each batch",
+            )
+        };
         error.or_else(|| ended.then(dropped)).map_or(Ok(()), Err)
     }
 }

@@ -4,7 +4,6 @@
 //! After a restart, and with backoff after an error that is worth retrying, it opens the span again, and the store
 //! replays from the last whole transaction. Tables that are due for a copy get that first, from the [`copier`].
 
-use std::collections::VecDeque;
 use std::future::poll_fn;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -13,14 +12,18 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
+use super::alteration::{Alteration, Origin};
 use super::copier::{self, States};
 use super::courier::Courier;
+use super::delivery::{Arrival, Delivery, Next, Parcel};
 use super::seam::Seam;
 use super::shaper::Shaper;
-use crate::actor::{AckedPrefix, Address, Backoff, Cx, Env, Fence, Outcome, Permit, Role, Task, contain, within};
-use crate::change::{Block, Held, Op, Position, Version};
+use crate::actor::{Address, Backoff, Cx, Env, Outcome, Role, Task, contain, within};
+use crate::change::{Block, Held, Op, TableId, Version};
 use crate::error::{Class, Error, ErrorKind, Result};
-use crate::protocol::{CALL_LIMIT, CopyStage, Plan, Replay, Round, ToDispatcher, ToManager, ToStore};
+use crate::protocol::{
+    CALL_LIMIT, CopyStage, Plan, Question, Replay, Round, Ruling, ToDispatcher, ToManager, ToStore, quiet_version,
+};
 use crate::sink::{BATCH_BYTES, Batch, Fences, Lease, Sink, Takeover};
 use crate::source::Source;
 
@@ -45,6 +48,9 @@ pub(super) struct Dispatcher {
     seam: Rc<Seam>,
     /// The copies that end once the sink has the changes up to their last view.
     unfinished: States,
+    /// What the target held when the span was opened, and what it has acknowledged since.
+    held: Rc<[Held]>,
+    acked: Version,
     round: Option<Delivery>,
     /// The call into the sink, or the pause before a replay.
     busy: Option<Task>,
@@ -60,59 +66,12 @@ enum Call {
     Write,
 }
 
-/// The state of one round. Dropping it closes the round.
-struct Delivery {
-    round: Round,
-    prefix: Rc<AckedPrefix>,
-    /// What must pass the seam or await a copy's end, and all that came after it.
-    arrived: VecDeque<Arrival>,
-    is_sewing: bool,
-    waiting: VecDeque<(Block, Version, Permit)>,
-    watching: Option<Task>,
-    /// The last batch must be acknowledged before another is written.
-    barrier: bool,
-    /// A batch was dropped, and all before it are acknowledged.
-    ended: bool,
-    close: Option<Box<dyn FnOnce()>>,
-}
-
-enum Arrival {
-    Block(Block, Version, Permit),
-    Reached(Position),
-}
-
-impl Drop for Delivery {
-    fn drop(&mut self) {
-        self.close.take().into_iter().for_each(|close| close());
-    }
-}
-
-impl Delivery {
-    /// The next batch, and its operation if it stands alone.
-    fn next_batch(&mut self, lease: &Arc<Lease>, fence: &Arc<Fence>, most: usize) -> Option<(Batch, Option<Op>)> {
-        let lone = self.waiting.front()?.0.lone_op();
-        if self.prefix.is_broken() || (self.barrier || lone.is_some()) && !self.prefix.is_settled() {
-            return None;
-        }
-        self.barrier = lone.is_some();
-        let (first, mut end, mut permit) = self.waiting.pop_front()?;
-        let (mut bytes, mut blocks) = (first.weight(), vec![first]);
-        let joins =
-            |bytes: usize, block: &Block| lone.is_none() && !block.outline().alone && bytes + block.weight() <= most;
-        while let Some((block, its_end, its_permit)) = self.waiting.pop_front_if(|(block, ..)| joins(bytes, block)) {
-            (bytes, end) = (bytes + block.weight(), its_end);
-            permit.absorb(its_permit);
-            blocks.push(block);
-        }
-        Some((Batch::new(lease.clone(), fence.clone(), blocks, end, permit, self.prefix.issue(end)), lone))
-    }
-}
-
 impl Dispatcher {
     pub fn new(post: Arc<Post>, next_lease: Arc<Mutex<Arc<Lease>>>, env: &Env, address: Address<ToDispatcher>) -> Self {
         let courier = Courier::new(post.clone(), next_lease.lock().clone(), env.clone(), address);
-        let (shaper, (seam, unfinished, round, busy, backoff, failing)) = (Shaper::new(&post.plan), Default::default());
-        Self { post, next_lease, courier, shaper, seam, unfinished, round, busy, backoff, failing }
+        let (shaper, (seam, unfinished, held, acked, round, busy, backoff, failing)) =
+            (Shaper::new(&post.plan), Default::default());
+        Self { post, next_lease, courier, shaper, seam, unfinished, held, acked, round, busy, backoff, failing }
     }
 
     fn open(&mut self, cx: &mut Cx<'_, Self>) {
@@ -139,7 +98,7 @@ impl Dispatcher {
             let (lease, courier) = (this.courier.lease(), this.courier.clone());
             *this.next_lease.lock() = Arc::new(Lease::new(lease.span.clone(), lease.epoch));
             if this.failing.take_if(|call| *call == Call::Open).is_some() {
-                this.tell(None, cx);
+                this.courier.report(None);
             }
             if !is_copying {
                 return this.stream(held, states, cx);
@@ -161,12 +120,8 @@ impl Dispatcher {
         }
         states.retain(|_, state| state.stage != CopyStage::Done);
         (self.busy, self.seam, self.unfinished) = (None, Rc::new(seam), states);
+        (self.held, self.acked) = (held[..].into(), Version::default());
         self.open_round(Replay::Transactions { held }, cx);
-    }
-
-    fn tell(&self, error: Option<Error>, cx: &Cx<'_, Self>) {
-        let lease = self.courier.lease();
-        cx.send(&self.post.manager, ToManager::Fault { span: lease.span.id, epoch: lease.epoch, error });
     }
 
     fn open_round(&mut self, replay: Replay, cx: &Cx<'_, Self>) {
@@ -179,18 +134,9 @@ impl Dispatcher {
         let written = held.iter().filter(|it| self.unfinished.contains_key(&it.table)).map(|it| it.through.position);
         let awaited = ends.chain(written).max();
         cx.send(&self.post.store, ToStore::Open { round, dispatcher: cx.address().clone(), replay, awaited });
-        let (env, me, store) = (cx.env().clone(), cx.address().clone(), self.post.store.clone());
-        self.round = Some(Delivery {
-            round,
-            prefix: Rc::new(AckedPrefix::new()),
-            arrived: VecDeque::new(),
-            is_sewing: false,
-            waiting: VecDeque::new(),
-            watching: None,
-            barrier: false,
-            ended: false,
-            close: Some(Box::new(move || env.transport().send(me.name(), &store, ToStore::Close { round }))),
-        });
+        let courier = self.courier.clone();
+        let close = move || courier.send(&courier.post.store, ToStore::Close { round });
+        self.round = Some(Delivery::new(round, plan.is_polled, self.acked, close));
     }
 
     /// Does the next thing, unless a call into the sink is under way.
@@ -208,10 +154,60 @@ impl Dispatcher {
         }
         // One batch gathers while another is written.
         let most = self.post.sink.batch_bytes().min(BATCH_BYTES.max(self.post.plan.memory_quota / 2));
-        let (lease, fence) = self.courier.opened.borrow().clone();
-        let Some((batch, lone)) = delivery.next_batch(&lease, &fence, most) else { return self.sew(cx) };
-        self.busy = Some(cx.spawn(write(self.post.sink.clone(), batch, lone), Self::done));
-        self.watch(cx);
+        let (opened, courier) = (self.courier.opened.borrow().clone(), self.courier.clone());
+        match delivery.next(opened, most, self.shaper.as_mut()) {
+            Ok(Some(Next::Write(batch, lone))) => {
+                self.busy = Some(cx.spawn(write(self.post.sink.clone(), batch, lone), Self::done));
+                self.watch(cx);
+            }
+            Ok(Some(Next::Examine(block))) => {
+                let layouts = delivery.layouts.clone().unwrap_or_default();
+                self.busy =
+                    Some(cx.spawn(async move { layouts.examine(&courier, &block).await }, |this, found, cx| {
+                        this.round
+                            .as_mut()
+                            .into_iter()
+                            .zip([found])
+                            .for_each(|(delivery, found)| delivery.examined(found));
+                        this.done(Ok(()), cx);
+                    }));
+            }
+            Ok(Some(Next::Inquire(table))) => self.inquire(table, cx),
+            Ok(Some(Next::Alter { parcel, origin, is_at_rest })) => self.alter(parcel, origin, is_at_rest, cx),
+            Ok(None) => self.sew(cx),
+            Err(error) => self.fault(Call::Write, error, cx),
+        }
+    }
+
+    fn inquire(&mut self, table: TableId, cx: &mut Cx<'_, Self>) {
+        let Some(watermark) = self.round.as_ref().map(|delivery| delivery.watermark.clone()) else { return };
+        let (courier, version) = (self.courier.clone(), quiet_version(watermark.position));
+        let question = Question::Before { layout: None, version, is_whole: courier.lease().span.is_whole() };
+        self.busy = Some(cx.spawn(async move { courier.ask(table, question).await }, |this, ruling, cx| {
+            if let (Ruling::Deliver(step), Some(delivery)) = (ruling, &mut this.round) {
+                delivery.insert(Block::ddl(&step.table, step.version, cx.env().clock().unix_micros(), watermark));
+            }
+            this.done(Ok(()), cx);
+        }));
+    }
+
+    fn alter(&mut self, Parcel { block, end, .. }: Parcel, origin: Origin, is_at_rest: bool, cx: &mut Cx<'_, Self>) {
+        let Some(delivery) = &mut self.round else { return };
+        let (round, restore) = (delivery.round, delivery.lapse());
+        delivery.layouts.iter().for_each(|it| block.outline().tables.iter().for_each(|table| it.forget(table.id)));
+        let (courier, seam, held) = (self.courier.clone(), self.seam.clone(), self.held.clone());
+        let alteration = Alteration { courier, seam, round, held, block, origin, is_at_rest };
+        self.busy = Some(cx.spawn(alteration.run(), move |this, outcome, cx| {
+            if let Some(delivery) = this.round.as_mut().filter(|_| outcome.is_ok()) {
+                restore(delivery);
+                (this.acked, this.backoff, this.failing) = (this.acked.max(end), None, None);
+                this.courier.has_progressed.set(false);
+                cx.send(&this.post.store, ToStore::Ack { round, through: end });
+                cx.send(&this.post.store, ToStore::Resume { round });
+                this.courier.report(None);
+            }
+            this.done(outcome, cx);
+        }));
     }
 
     fn done(&mut self, outcome: Result<()>, cx: &mut Cx<'_, Self>) {
@@ -225,16 +221,13 @@ impl Dispatcher {
     /// Takes the blocks that have arrived through the seam, or ends the copies that have waited for them.
     fn sew(&mut self, cx: &mut Cx<'_, Self>) {
         let Some(delivery) = self.round.as_mut().filter(|delivery| delivery.waiting.is_empty()) else { return };
-        let (courier, seam, mut blocks, mut receipts) =
-            (self.courier.clone(), self.seam.clone(), Vec::new(), Vec::new());
-        while let Some(Arrival::Block(block, end, permit)) =
-            delivery.arrived.pop_front_if(|it| matches!(it, Arrival::Block(..)))
-        {
-            blocks.push(block);
-            receipts.push((end, permit));
+        let (courier, seam, mut parcels) = (self.courier.clone(), self.seam.clone(), Vec::new());
+        while let Some(Arrival::Block(parcel)) = delivery.arrived.pop_front_if(|it| matches!(it, Arrival::Block(_))) {
+            parcels.push(parcel);
         }
-        if !blocks.is_empty() {
+        if !parcels.is_empty() {
             delivery.is_sewing = true;
+            let blocks = Vec::from_iter(parcels.iter().map(|parcel| parcel.block.clone()));
             let join = async move {
                 match seam.join(&blocks, &*courier.post.source).await? {
                     Ok(blocks) => Ok(blocks),
@@ -242,29 +235,19 @@ impl Dispatcher {
                 }
             };
             self.busy = Some(cx.spawn(join, |this, joined: Result<Vec<Block>>, cx| {
-                let queue = |blocks: Vec<_>| {
-                    blocks
-                        .into_iter()
-                        .zip(receipts)
-                        .try_for_each(|(block, (end, permit))| this.queue(block, end, permit))
-                };
-                let queued = joined.and_then(queue);
-                this.done(queued, cx);
+                if let (Ok(blocks), Some(delivery)) = (&joined, &mut this.round) {
+                    let sewn =
+                        blocks.iter().zip(parcels).map(|(block, it)| Parcel::new(block.clone(), it.end, it.permit));
+                    delivery.waiting.extend(sewn);
+                    delivery.is_sewing = false;
+                }
+                this.done(joined.map(drop), cx);
             }));
         } else if let Some(Arrival::Reached(position)) = delivery.arrived.pop_front_if(|_| delivery.prefix.is_settled())
         {
             let states = std::mem::take(&mut self.unfinished);
             self.busy = Some(cx.spawn(async move { copier::finish(&courier, states, position).await }, Self::done));
         }
-    }
-
-    fn queue(&mut self, block: Block, end: Version, permit: Permit) -> Result<()> {
-        let block = if let Some(shaper) = &mut self.shaper { shaper.apply(&block)? } else { block };
-        if let Some(delivery) = &mut self.round {
-            delivery.is_sewing = false;
-            delivery.waiting.push_back((block, end, permit));
-        }
-        Ok(())
     }
 
     /// Waits for the next acknowledgement.
@@ -278,14 +261,14 @@ impl Dispatcher {
         let Some(delivery) = &mut self.round else { return };
         (delivery.watching, delivery.ended) = (None, outcome.ended);
         if let Some(through) = outcome.acked {
-            self.backoff = None;
+            (self.backoff, self.acked) = (None, through);
             cx.send(&self.post.store, ToStore::Ack { round: delivery.round, through });
         }
         let is_settled = delivery.prefix.is_settled();
         if let Some(error) = outcome.error {
             return self.fault(Call::Write, error, cx);
         } else if outcome.acked.is_some() && self.failing.take().is_some() {
-            self.tell(None, cx);
+            self.courier.report(None);
         }
         if !outcome.ended && !is_settled {
             self.watch(cx);
@@ -308,7 +291,7 @@ impl Dispatcher {
             let pause = self.backoff.get_or_insert(Backoff::SINK).next(&mut cx.env().random());
             cx.spawn(tokio::time::sleep(pause), |this, (), cx| this.open(cx))
         });
-        self.tell(Some(error), cx);
+        self.courier.report(Some(error));
     }
 }
 
@@ -317,24 +300,29 @@ impl Role for Dispatcher {
 
     fn start(&mut self, cx: &mut Cx<'_, Self>) {
         // An earlier life may have said that it was retrying.
-        self.tell(None, cx);
+        self.courier.report(None);
         self.open(cx);
     }
 
     fn handle(&mut self, mail: ToDispatcher, cx: &mut Cx<'_, Self>) {
         let (round, arrival) = match mail {
-            ToDispatcher::Deliver { round, block, end, permit } => (round, Arrival::Block(block, end, permit)),
+            // A block that was cut for a schema change may have been acknowledged in part.
+            ToDispatcher::Deliver { round, block, end, permit } => {
+                (round, Arrival::Block(Parcel::new(block.after(self.acked), end, permit)))
+            }
             ToDispatcher::Reached { round, position } => (round, Arrival::Reached(position)),
-            ToDispatcher::Answer { number, states, .. } => return self.courier.answered(number, states),
+            ToDispatcher::Answer { number, answer } => return self.courier.answered(number, answer),
+            ToDispatcher::Due(table) => {
+                self.round.iter_mut().for_each(|delivery| _ = delivery.due.insert(table));
+                return self.advance(cx);
+            }
         };
         let Some(delivery) = self.round.as_mut().filter(|delivery| delivery.round.number == round) else { return };
         match arrival {
-            Arrival::Block(block, end, permit)
-                if !delivery.is_sewing && delivery.arrived.is_empty() && !self.seam.concerns(&block) =>
+            Arrival::Block(parcel)
+                if !delivery.is_sewing && delivery.arrived.is_empty() && !self.seam.concerns(&parcel.block) =>
             {
-                if let Err(error) = self.queue(block, end, permit) {
-                    return self.fault(Call::Write, error, cx);
-                }
+                delivery.waiting.push_back(parcel)
             }
             arrival => delivery.arrived.push_back(arrival),
         }

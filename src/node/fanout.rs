@@ -5,12 +5,13 @@
 //! that keeps nobody else waiting; otherwise the slow one loses its seat, and catches up when it has room again.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
+use std::sync::Arc;
 
 use super::tail::Tail;
 use crate::actor::{Address, Backoff, Time};
 use crate::change::{Block, Position, TableId, Version, Watermark};
 use crate::error::{Class, Error, Result};
-use crate::protocol::{Count, LEASE_TICKS, Link, Standing, ToReader, ToStore};
+use crate::protocol::{Count, LEASE_TICKS, Link, Roll, Standing, ToReader, ToStore};
 use crate::source::Event;
 
 /// Each costs the source a connection and a decoding of its log. Subscribers beyond them share one, or wait.
@@ -47,6 +48,7 @@ struct Subscriber {
     link: Link,
     store: Address<ToStore>,
     tables: HashSet<TableId>,
+    roll: Arc<Roll>,
     mended: HashMap<TableId, Position>,
     seat: Option<StreamId>,
     /// It needs nothing at or below these.
@@ -62,6 +64,7 @@ struct Subscriber {
     detached: bool,
     standby: bool,
     refusal: Option<Error>,
+    is_at_horizon: bool,
     silent_ticks: u32,
     blocking_ticks: u32,
 }
@@ -83,7 +86,12 @@ impl Subscriber {
     fn send_standing(&mut self, streams: &BTreeMap<StreamId, Stream>, out: &mut Vec<Effect>) {
         let trouble = || streams.get(&self.seat?)?.fault.as_ref().map(|(error, _)| error.clone());
         let head = streams.get(&StreamId::Live).map(|live| live.tail.watermark().clone()).unwrap_or_default();
-        let standing = Standing { live: self.is_live(), head, fault: self.refusal.clone().or_else(trouble) };
+        let standing = Standing {
+            live: self.is_live(),
+            head,
+            fault: self.refusal.clone().or_else(trouble),
+            is_at_horizon: self.is_at_horizon,
+        };
         self.told_live = standing.live;
         out.push(Effect::Send(self.store.clone(), ToStore::Standing { link: self.link, count: self.count, standing }));
     }
@@ -109,7 +117,15 @@ impl Subscriber {
             if broken.is_some_and(|(position, _)| block.watermark().position >= position) {
                 break;
             }
-            if block.outline().tables.iter().any(|table| self.tables.contains(&table.id)) {
+            let altered = block.altered();
+            if altered.is_some_and(|(table, change)| self.roll.births(table, change).next().is_some()) {
+                self.watermark.advance(block.watermark());
+                self.send_watermark(out);
+                (self.is_at_horizon, self.seat) = (true, None);
+                return self.send_standing(&BTreeMap::new(), out);
+            }
+            let is_of_schema = altered.is_some_and(|(_, change)| change.kind.is_of_schema());
+            if is_of_schema || block.outline().tables.iter().any(|table| self.tables.contains(&table.id)) {
                 if self.bytes >= self.limit {
                     return;
                 }
@@ -148,7 +164,7 @@ impl Fanout {
 
     pub fn handle(&mut self, mail: ToReader, now: Time, out: &mut Vec<Effect>) {
         match mail {
-            ToReader::Subscribe { link, tables, mended, cursor, resume, limit, standby } => {
+            ToReader::Subscribe { link, tables, roll, mended, cursor, resume, limit, standby } => {
                 if self.subscribers.get(&link.intake).is_some_and(|known| known.link.attempt >= link.attempt) {
                     return;
                 }
@@ -156,6 +172,7 @@ impl Fanout {
                     link,
                     store: link.node.store(),
                     tables: tables.iter().copied().collect(),
+                    roll,
                     mended: mended.iter().copied().collect(),
                     seat: None,
                     cursor,
@@ -169,6 +186,7 @@ impl Fanout {
                     detached: false,
                     standby,
                     refusal: None,
+                    is_at_horizon: false,
                     silent_ticks: 0,
                     blocking_ticks: 0,
                 };
@@ -253,7 +271,9 @@ impl Fanout {
     /// Seats and serves everyone, then reads on wherever there is room.
     fn settle(&mut self, now: Time, out: &mut Vec<Effect>) {
         let mut strays: Vec<_> = (self.subscribers.iter())
-            .filter(|(_, subscriber)| subscriber.seat != Some(StreamId::Live) && subscriber.refusal.is_none())
+            .filter(|(_, subscriber)| {
+                subscriber.seat != Some(StreamId::Live) && subscriber.refusal.is_none() && !subscriber.is_at_horizon
+            })
             .map(|(intake, subscriber)| (subscriber.cursor, *intake))
             .collect();
         // The oldest first, so that a stream opened for it covers the others.
@@ -374,6 +394,11 @@ mod tests {
         let subscribe = ToReader::Subscribe {
             link: Link { node: NodeId(1), run: 1, intake: 1, attempt: 1 },
             tables: [TableId(1)].into(),
+            roll: Arc::new(Roll {
+                tables: BTreeMap::new(),
+                filter: crate::config::Filter::new(&[], false).unwrap(),
+                refused: Vec::new(),
+            }),
             mended: [].into(),
             cursor: Version { position: Position::at(2), ordinal: 5 },
             resume: Watermark::at(Position::at(1)),

@@ -18,8 +18,8 @@ use crate::actor::{Child, Cx, Role, Task, guard, within};
 use crate::change::{Epoch, SpanId, Watermark};
 use crate::error::{Class, Error, ErrorKind};
 use crate::protocol::{
-    Assignment, CALL_LIMIT, Flow, Heartbeat, Mode, NodeId, Progress, REPEAT_TICKS, Stage, TICK, ToMaintainer,
-    ToManager, ToStore,
+    Assignment, CALL_LIMIT, Flow, Heartbeat, Mode, NodeId, Progress, REPEAT_TICKS, Stage, TICK, ToDispatcher,
+    ToMaintainer, ToManager, ToStore,
 };
 use crate::sink::{Lease, Sink, SinkContext, Sinks, Takeover};
 use crate::source::{Source, Sources};
@@ -245,6 +245,17 @@ impl Role for Manager {
             ToManager::Fault { span, epoch, error: None } => return self.fault(span, epoch, None),
             ToManager::Fault { span, epoch, error } => self.fault(span, epoch, error),
             ToManager::Stored(checkpoint) => return self.announce(checkpoint, cx),
+            ToManager::Barriers(barriers) => {
+                return cx
+                    .send(&self.node.store(), ToStore::Barriers { run: self.assignment.plan.run.number, barriers });
+            }
+            ToManager::Due(tables) => {
+                let Phase::Writing(writers) = &self.phase else { return };
+                let known =
+                    tables.into_iter().filter_map(|(span, table)| Some((writers.dispatchers.get(&span)?, table)));
+                return known
+                    .for_each(|((_, dispatcher), table)| cx.send(dispatcher.address(), ToDispatcher::Due(table)));
+            }
         }
         self.hold(cx);
     }

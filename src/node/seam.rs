@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 use crate::actor::within;
-use crate::change::{Block, Change, Position, TableId, Version, View};
+use crate::change::{Block, Change, Op, Position, TableId, Version, View};
 use crate::error::{ErrorKind, Result};
 use crate::protocol::{CALL_LIMIT, CopyOrder, CopyState, Stretch};
 use crate::source::Source;
@@ -35,13 +35,23 @@ impl Seam {
         block.outline().range.is_some_and(|(first, _)| first.position <= self.end)
     }
 
-    /// Each view shows all that the one before it does.
+    /// Whether all of the table's copied rows show the change.
+    pub fn shows(&self, table: TableId, change: Change<'_>) -> bool {
+        matches!(self.judge_for(table, change), Verdict::Shown)
+    }
+
     fn judge(&self, change: Change<'_>) -> Verdict {
-        let Some((from, stretches)) = self.tables.get(&change.table().id) else { return Verdict::New };
+        self.judge_for(change.table().id, change)
+    }
+
+    /// Each view shows all that the one before it does.
+    fn judge_for(&self, table: TableId, change: Change<'_>) -> Verdict {
+        let Some((from, stretches)) = self.tables.get(&table) else { return Verdict::New };
         let shows = |stretch: Option<&Stretch>| stretch.is_some_and(|stretch| stretch.view.shows(change));
         match () {
             () if change.position() <= *from || shows(stretches.first()) => Verdict::Shown,
-            () if shows(stretches.last()) => Verdict::Disputed,
+            // A schema change that any view shows leads to another copy by itself.
+            () if shows(stretches.last()) && change.op() != Op::Ddl => Verdict::Disputed,
             () => Verdict::New,
         }
     }

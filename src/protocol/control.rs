@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Assignment, CopyCall, MoveId, MoveRequest, NodeId, Order, Plan, RunId};
+use super::{Assignment, CopyCall, MoveId, MoveRequest, NodeId, Order, Plan, RunId, SchemaCall, Wait};
 use crate::actor::Mail;
-use crate::change::{Epoch, Held, Position, Span, SpanId, TableName, Watermark};
+use crate::change::{Epoch, Held, Position, Span, SpanId, TableId, TableName, Watermark};
 use crate::error::Error;
 use crate::sink::Takeover;
 
@@ -23,6 +23,7 @@ pub(crate) enum ToCoordinator {
         report: Report,
     },
     Copy(CopyCall),
+    Schema(SchemaCall),
 }
 
 /// A changefeed, as its Maintainer sees it.
@@ -34,6 +35,10 @@ pub(crate) struct Report {
     pub delivered: u64,
     pub fault: Option<Error>,
     pub blocked_by: Option<BlockedBy>,
+    /// Where the log goes on with a table that the run does not have.
+    pub horizon: Option<Watermark>,
+    /// A sink is carrying out a schema change.
+    pub is_altering: bool,
     /// The last turn that has been carried out.
     pub turn: Turn,
     /// No node writes for this run any more.
@@ -76,6 +81,10 @@ pub enum Stage {
     Copy,
     /// A span is between two writers, or waits to be merged.
     Move,
+    /// A schema change waits for other spans to reach or make it, or for a new table to be taken on.
+    Barrier,
+    /// The sink is carrying out a schema change.
+    SchemaChange,
     /// The sink has not acknowledged them.
     Sink,
 }
@@ -109,6 +118,8 @@ pub(crate) enum ToMaintainer {
     Turn(Turn),
     /// This checkpoint is stored, for a sink that announces it.
     Stored(Watermark),
+    /// These tables have schema changes that no change will bring to light.
+    Due(Vec<TableId>),
     /// Let what is in flight land, then take all spans back.
     Stop,
 }
@@ -139,6 +150,9 @@ pub(crate) struct Heartbeat {
     pub waiting: Option<(Stage, Option<SpanId>)>,
     /// The spans that are not simply being written.
     pub transit: Vec<(SpanId, Transit)>,
+    /// For the tables that barriers wait for: all *below* each version is delivered.
+    pub frontiers: Vec<Held>,
+    pub horizon: Option<Watermark>,
     /// With the position after which it cannot read.
     pub source_fault: Option<(Position, Error)>,
     pub connected: bool,
@@ -167,6 +181,10 @@ pub(crate) enum Transit {
     Stopped(Stop),
     /// A part of a split table has met a change that only the whole table can deliver, for this reason.
     Blocked(String),
+    /// It waits for other spans.
+    Waiting(Wait),
+    /// The sink is carrying out a schema change.
+    Altering,
 }
 
 /// Where a span's writer has stopped, and what its successor must know.

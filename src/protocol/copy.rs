@@ -2,11 +2,13 @@
 //!
 //! The order and the state are stored, so they are a released format. `design/copy.md` says why they are enough.
 
+use std::sync::Arc;
+
 use serde::{Deserialize, Serialize};
 
 use super::{RunId, ToDispatcher};
 use crate::actor::Address;
-use crate::change::{Epoch, Position, TableId, Version, View, Watermark};
+use crate::change::{Epoch, Position, SchemaChange, Table, TableId, Version, View, Watermark};
 use crate::error::Error;
 
 /// A copy's versions share their position with the last transaction before it, and start above that one's changes.
@@ -22,8 +24,19 @@ pub(crate) struct CopyOrder {
     /// The sink may have rows of the table from this changefeed.
     pub is_repeat: bool,
     pub estimate: u64,
-    /// A view under which the table had no rows, so that nothing needs to be read.
-    pub empty: Option<View>,
+    pub empty: Option<Emptiness>,
+    /// The schema change that called for it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cause: Option<Arc<SchemaChange>>,
+}
+
+/// A view under which a table had no rows, so that nothing needs to be read.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Emptiness {
+    pub view: View,
+    pub layout: Arc<Table>,
+    /// As in [`CopyState`].
+    pub described_by: Position,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -56,6 +69,10 @@ pub(crate) struct CopyState {
     pub has_sent: bool,
     /// The version with which the sink is told that the copy is done.
     pub closing: Option<Version>,
+    /// That of its rows.
+    pub layout: Option<Arc<Table>>,
+    /// The layout may show any schema change up to here, though the view does not.
+    pub described_by: Position,
 }
 
 /// The keys that were first read under one view: those up to a bookmark that no earlier stretch has.
@@ -82,6 +99,11 @@ impl CopyState {
     /// With the changes up to here, the rows are the source's at that position.
     pub fn consistent_from(&self, order: &CopyOrder) -> Position {
         self.stretches.iter().map(|stretch| stretch.view.position).fold(order.from.position, Position::max)
+    }
+
+    /// Whether the rows and their layout are all from before `position`.
+    pub fn precedes(&self, order: &CopyOrder, position: Position) -> bool {
+        self.stage == CopyStage::Done && position > self.consistent_from(order).max(self.described_by)
     }
 
     /// Makes ready to go on after the last chunk that the sink is known to have, and gives its bookmark. `held` is the

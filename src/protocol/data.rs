@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Assignment, CopyState, Heartbeat, NodeId};
+use super::{Assignment, Barriers, CopyState, Heartbeat, NodeId, Roll, Ruling, Wait};
 use crate::actor::{Address, Mail, Permit};
 use crate::change::{Block, Epoch, Held, Position, SpanId, TableId, Version, Watermark};
 use crate::error::Error;
@@ -37,6 +37,7 @@ pub(crate) enum ToReader {
     Subscribe {
         link: Link,
         tables: Arc<[TableId]>,
+        roll: Arc<Roll>,
         /// Tables that were copied at these positions, so that no earlier break matters.
         mended: Arc<[(TableId, Position)]>,
         cursor: Version,
@@ -73,6 +74,8 @@ pub(crate) struct Standing {
     pub head: Watermark,
     /// After one that halts, the Reader sends no more.
     pub fault: Option<Error>,
+    /// It sends no more, since the log goes on with a new table that the run must have.
+    pub is_at_horizon: bool,
 }
 
 /// One store's answer to another's `Borrow`.
@@ -159,6 +162,20 @@ pub(crate) enum ToStore {
         dispatcher: Address<ToDispatcher>,
         bytes: usize,
     },
+    /// The span stands at a schema change, and takes no more blocks. It is answered when the change may be written.
+    Suspend {
+        round: Round,
+        number: u64,
+        wait: Wait,
+    },
+    /// The sink has taken the schema change.
+    Resume {
+        round: Round,
+    },
+    Barriers {
+        run: u64,
+        barriers: Barriers,
+    },
     Ack {
         round: Round,
         through: Version,
@@ -178,6 +195,7 @@ pub(crate) struct Progress {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
+#[expect(clippy::large_enum_variant, reason = "the large one is the usual one")]
 pub(crate) enum ToManager {
     /// From the Agent: it has a newer assignment.
     Reassigned,
@@ -190,6 +208,10 @@ pub(crate) enum ToManager {
     },
     /// From the Maintainer: tell the sink of this stored checkpoint.
     Stored(Watermark),
+    /// From the Maintainer, for the store.
+    Barriers(Barriers),
+    /// From the Maintainer, for the spans' Dispatchers.
+    Due(Vec<(SpanId, TableId)>),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -204,8 +226,18 @@ pub(crate) enum ToDispatcher {
     },
     /// What was delivered so far is exactly the span's transactions up to here.
     Reached { round: u64, position: Position },
-    /// To a copy's call with this number.
-    Answer { number: u64, states: Vec<(TableId, CopyState)>, is_local: bool },
+    /// The table has a schema change that no change will bring to light.
+    Due(TableId),
+    /// To the call with this number.
+    Answer { number: u64, answer: Answer },
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Answer {
+    /// From the node's store.
+    Go,
+    States(Vec<(TableId, CopyState)>),
+    Ruling(Ruling),
 }
 
 impl Mail for ToReader {}
@@ -221,12 +253,12 @@ impl Mail for ToStore {
 
 impl Mail for ToManager {
     fn is_local(&self) -> bool {
-        !matches!(self, Self::Stored(_))
+        !matches!(self, Self::Stored(_) | Self::Barriers(_) | Self::Due(_))
     }
 }
 
 impl Mail for ToDispatcher {
     fn is_local(&self) -> bool {
-        !matches!(self, Self::Answer { is_local: false, .. })
+        !matches!(self, Self::Answer { answer: Answer::States(_) | Answer::Ruling(_), .. })
     }
 }

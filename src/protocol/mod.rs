@@ -8,6 +8,7 @@ mod copy;
 mod data;
 mod load;
 mod moves;
+mod schema;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -15,14 +16,17 @@ use std::time::Duration;
 
 pub use control::{BlockedBy, Stage};
 pub(crate) use control::{Charter, Heartbeat, Report, Stop, ToCoordinator, ToMaintainer, ToNode, Transit, Turn};
-pub(crate) use copy::{CopyCall, CopyOrder, CopyStage, CopyState, FIRST_ORDINAL, Mark, PlannedCopy, Stretch};
+pub(crate) use copy::{
+    CopyCall, CopyOrder, CopyStage, CopyState, Emptiness, FIRST_ORDINAL, Mark, PlannedCopy, Stretch,
+};
 pub(crate) use data::{
-    Count, Link, Loan, Progress, Replay, Round, Standing, ToDispatcher, ToManager, ToReader, ToStore,
+    Answer, Count, Link, Loan, Progress, Replay, Round, Standing, ToDispatcher, ToManager, ToReader, ToStore,
 };
 pub use load::{CatchUp, CatchUpStage, NodeStatus};
 pub(crate) use load::{Member, SpanTraffic, ToScheduler};
 pub(crate) use moves::{Action, Command, MoveRequest, Order, Purpose, ToMove, View};
 pub use moves::{Attempt, MoveId, MoveKind, MoveOutcome, MoveStatus, MoveStep};
+pub(crate) use schema::{Barriers, Question, Roll, Ruling, SchemaCall, Step, Until, Wait, quiet_version};
 use serde::{Deserialize, Serialize};
 
 use crate::actor::Address;
@@ -59,6 +63,9 @@ pub(crate) struct Plan {
     pub run: RunId,
     pub source: SourceId,
     pub source_uri: Uri,
+    pub roll: Arc<Roll>,
+    /// The source's log has no schema changes, so the Coordinator finds them.
+    pub is_polled: bool,
     pub copies: BTreeMap<TableId, PlannedCopy>,
     /// The most bytes a second for its copies together, and for its catch-up on each node.
     pub catch_up_rate: Option<u64>,

@@ -81,7 +81,9 @@ pub trait Sink: Send + Sync + 'static {
     async fn write(&self, batch: Batch) -> Result<()>;
 
     /// Applies a schema change: the batch holds one [`Ddl`](crate::Op::Ddl) change. All earlier batches of the span
-    /// are acknowledged, and later ones wait until this one is.
+    /// are acknowledged, and later ones wait until this one is. However long the call takes, it is no hang.
+    ///
+    /// After [`NeedsCopy`](crate::ErrorKind::NeedsCopy) the table is copied again in its place.
     async fn apply_schema_change(&self, batch: Batch) -> Result<()> {
         self.write(batch).await
     }
@@ -145,6 +147,8 @@ pub struct Expected {
     pub table: Arc<Table>,
     /// Whether it begins with a copy.
     pub is_copied: bool,
+    /// Whether the changefeed has delivered rows under its name. Then the target's columns may be out of date.
+    pub is_repeat: bool,
     /// Whether a target that has rows of it must be refused.
     pub must_be_empty: bool,
 }

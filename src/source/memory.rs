@@ -214,7 +214,8 @@ impl State {
         let old = before.as_ref().or(after.as_ref()).and_then(|row| rows.remove(&key(row)));
         match (op, after) {
             (Op::Truncate, _) => rows.clear(),
-            (Op::Ddl, _) => *layout = table,
+            (Op::Ddl, _) if table.columns.is_empty() => {}
+            (Op::Ddl, _) => *layout = Arc::new(Table { change: None, ..(*table).clone() }),
             (_, Some(mut new)) => {
                 if let Some(old) = old {
                     let values = new

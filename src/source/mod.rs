@@ -22,7 +22,7 @@ pub(crate) use scan::{Keys, Readable};
 use serde::{Deserialize, Serialize};
 
 use crate::advice::Advice;
-use crate::change::{Block, Chunk, Position, Row, Table, TableId, TableName, View, Watermark};
+use crate::change::{Block, Chunk, Edition, Imprint, Position, Row, Table, TableId, TableName, View, Watermark};
 use crate::config::Uri;
 use crate::error::{Error, Result};
 
@@ -61,6 +61,25 @@ pub trait Source: Send + Sync + 'static {
     async fn layout(&self, table: TableId) -> Result<Option<Arc<Table>>> {
         let _ = table;
         Ok(None)
+    }
+
+    /// How the runtime learns that a table's definition has changed.
+    fn schema_changes(&self) -> SchemaChanges {
+        SchemaChanges::Untold
+    }
+
+    /// Each of these tables whose imprint is not the given one, with its edition, or with none if it has been dropped.
+    /// It shows every transaction that a stream has given. It is called often, if schema changes are
+    /// [`Polled`](SchemaChanges::Polled).
+    async fn editions(&self, known: &[(TableId, Option<Imprint>)]) -> Result<Vec<(TableId, Option<Edition>)>> {
+        let _ = known;
+        Ok(Vec::new())
+    }
+
+    /// False only if the table is certain not to exist.
+    async fn has(&self, table: TableId, name: &TableName) -> Result<bool> {
+        let _ = name;
+        Ok(self.tables().await?.iter().any(|known| known.id == table))
     }
 
     /// The newest position: every transaction committed before the call is at or below it, every later one is
@@ -169,6 +188,20 @@ impl SourceContext {
     pub fn new(uri: Uri, owner: impl Into<String>, durable: bool) -> Self {
         Self { uri, owner: owner.into(), durable }
     }
+}
+
+/// How a source tells of changes to its tables' definitions.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum SchemaChanges {
+    /// Its streams may have [`Ddl`](crate::Op::Ddl) changes. A new table is found in its list, and copied.
+    Untold,
+    /// Its streams have all of them, and every change to a table from its creation on. A table's id follows from its
+    /// name.
+    Logged,
+    /// Its streams have none, and are [`spaced`](crate::BlockBuilder::spaced). They follow from its
+    /// [`editions`](Source::editions).
+    Polled,
 }
 
 /// A table that a source has.
@@ -301,4 +334,11 @@ pub(crate) async fn verify(source: &dyn Source, identity: &str) -> Result<()> {
     }
     let cause = format!("the source is now {found}, but the stored checkpoints belong to {identity}");
     Err(Error::config(cause, "point the URI at the original source, or use a new changefeed id"))
+}
+
+/// Begins a copy. Where schema changes are logged, its layouts may show those up to the position that comes with it.
+pub(crate) async fn copy(source: &dyn Source, request: CopyRequest) -> Result<(TableCopy, Position)> {
+    let copy = source.copy(request).await?;
+    let is_logged = source.schema_changes() == SchemaChanges::Logged;
+    Ok((copy, if is_logged { source.head().await?.position } else { Position::ZERO }))
 }

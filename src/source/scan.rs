@@ -116,13 +116,14 @@ pub(super) struct SortColumn {
 struct Bookmark {
     /// What gives `after` its meaning.
     order: String,
+    edition: u64,
     after: Vec<String>,
 }
 
 impl Order {
     fn meaning(&self) -> String {
         let columns = Vec::from_iter(self.columns.iter().map(|it| format!("{}{}{}", it.cast.0, it.quoted, it.cast.1)));
-        format!("{} {:x}", columns.join(","), self.edition)
+        columns.join(",")
     }
 
     pub fn literals(&self, row: Row<'_>) -> Result<Vec<String>> {
@@ -134,18 +135,25 @@ impl Order {
     }
 
     pub fn bookmark(&self, row: Row<'_>) -> Result<String> {
-        Ok(serde_json::to_string(&Bookmark { order: self.meaning(), after: self.literals(row)? }).unwrap_or_default())
+        Ok(serde_json::to_string(&Bookmark {
+            order: self.meaning(),
+            edition: self.edition,
+            after: self.literals(row)?,
+        })
+        .unwrap_or_default())
     }
 
-    /// The literals of a bookmark.
+    /// The literals of a bookmark from which a copy is to go on.
     pub fn resume(order: Option<&Self>, bookmark: &str, table: &TableName) -> Result<Vec<String>> {
+        let Bookmark { edition, after, .. } = Self::read(order, bookmark, table)?;
+        let is_same = order.is_some_and(|order| order.edition == edition);
+        is_same.then_some(after).ok_or_else(|| Error::needs_copy(format!("{table} was altered in mid-copy")))
+    }
+
+    fn read(order: Option<&Self>, bookmark: &str, table: &TableName) -> Result<Bookmark> {
         let bookmark = serde_json::from_str::<Bookmark>(bookmark).ok();
         let usable = bookmark.filter(|bookmark| order.is_some_and(|order| bookmark.order == order.meaning()));
-        Ok(usable
-            .ok_or_else(|| {
-                Error::needs_copy(format!("the key of {table} changed, or its rows were rewritten, in mid-copy"))
-            })?
-            .after)
+        usable.ok_or_else(|| Error::needs_copy(format!("the key of {table} changed in mid-copy")))
     }
 
     /// SQL that is true if the first key comes after the second.
@@ -166,7 +174,8 @@ impl Order {
     /// Queries of one row each, whose values together are the answer to [`locate`](super::Source::locate).
     pub fn locating(order: Option<&Self>, keys: Keys<'_>, bookmarks: &[&str]) -> Result<Vec<String>> {
         let Some(table) = keys.first().map(Row::table) else { return Ok(Vec::new()) };
-        let bounds = bookmarks.iter().map(|it| Self::resume(order, it, &table.name)).collect::<Result<Vec<_>>>()?;
+        let bounds =
+            bookmarks.iter().map(|it| Ok(Self::read(order, it, &table.name)?.after)).collect::<Result<Vec<_>>>()?;
         let Some(order) = order else { return Ok(Vec::new()) };
         let place = |key: &Row<'_>| {
             let key = order.literals(*key)?;

@@ -7,7 +7,7 @@ use super::intake::Room;
 use super::subscription::Subscription;
 use super::{Effect, gauge};
 use crate::actor::Address;
-use crate::protocol::{CatchUp, CatchUpStage, Round, ToDispatcher};
+use crate::protocol::{Answer, CatchUp, CatchUpStage, Round, ToDispatcher};
 
 /// A Dispatcher's wish to write so many bytes.
 pub(super) struct Load {
@@ -35,10 +35,7 @@ impl Subscription {
             admission.charge(bytes);
             self.tally.history_in += bytes as u64;
             self.copied += bytes as u64;
-            out.push(Effect::Dispatcher(
-                dispatcher,
-                ToDispatcher::Answer { number, states: Vec::new(), is_local: true },
-            ));
+            out.push(Effect::Dispatcher(dispatcher, ToDispatcher::Answer { number, answer: Answer::Go }));
         }
     }
 

@@ -26,7 +26,13 @@ impl Subscription {
             }
         }
         // A sink that gives a batch back while draining has had its last chance.
-        state.consumer = (self.flow == Flow::Writing).then_some(Consumer { round, dispatcher, loading: None, awaited });
+        state.consumer = (self.flow == Flow::Writing).then_some(Consumer {
+            round,
+            dispatcher,
+            loading: None,
+            awaited,
+            suspension: None,
+        });
         state.opening = false;
         if std::mem::take(&mut state.copying) {
             self.intakes.entry(state.intake).and_modify(|intake| intake.copying = intake.copying.saturating_sub(1));
@@ -62,7 +68,7 @@ impl Subscription {
         let (now, mut longest) = (self.now.time, Duration::ZERO);
         for span in &self.busy {
             let Some(state) = self.spans.get_mut(span) else { continue };
-            let waits = state.queue.has_in_flight()
+            let waits = state.queue.has_in_flight() && state.is_altering().is_none()
                 || state.consumer.is_none() && state.duty.mode == Mode::Active && !state.copying;
             state.stalled_since = (waits && self.flow != Flow::Paused).then(|| state.stalled_since.unwrap_or(now));
             longest = longest.max(now.saturating_sub(state.stalled_since.unwrap_or(now)));
@@ -78,7 +84,10 @@ impl Subscription {
             let Some((entry, consumer)) = state.and_then(|state| {
                 Some((
                     state.queue.next_waiting()?,
-                    state.consumer.as_mut().filter(|consumer| consumer.loading.is_none())?,
+                    state
+                        .consumer
+                        .as_mut()
+                        .filter(|consumer| consumer.loading.is_none() && consumer.suspension.is_none())?,
                 ))
             }) else {
                 self.ready.remove(&span);
@@ -156,6 +165,6 @@ impl Subscription {
 }
 
 /// The span, unless `round` is over.
-fn current(spans: &mut BTreeMap<SpanId, SpanState>, round: Round) -> Option<&mut SpanState> {
+pub(super) fn current(spans: &mut BTreeMap<SpanId, SpanState>, round: Round) -> Option<&mut SpanState> {
     spans.get_mut(&round.span).filter(|state| state.consumer.as_ref().is_some_and(|consumer| consumer.round == round))
 }

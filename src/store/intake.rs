@@ -9,7 +9,9 @@ use super::route::Routes;
 use crate::actor::{Address, Budget};
 use crate::change::{Block, Position, SpanId, TableId, Version, Watermark};
 use crate::error::{Class, Error};
-use crate::protocol::{CatchUp, CatchUpStage, Count, Link, NodeId, Plan, Stage, Standing, ToReader, ToStore, Transit};
+use crate::protocol::{
+    CatchUp, CatchUpStage, Count, Link, NodeId, Plan, Roll, Stage, Standing, ToReader, ToStore, Transit,
+};
 
 /// What all intakes of a store have in common.
 pub(super) struct Terms {
@@ -65,6 +67,7 @@ pub(super) struct Intake {
     link: Link,
     /// As the Reader was last told.
     tables: Arc<[TableId]>,
+    roll: Arc<Roll>,
     mended: Arc<[(TableId, Position)]>,
     /// How many of its spans wait for a copy.
     pub copying: usize,
@@ -98,6 +101,7 @@ impl Intake {
             lender: lender.map(|(node, span)| Lender { node, span, asked: None }),
             link: Link { node: terms.node, run: plan.run.number, intake: id, attempt: 0 },
             tables: Arc::new([]),
+            roll: plan.roll.clone(),
             mended: plan.copies.iter().map(|(table, copy)| (*table, copy.order.from.position)).collect(),
             copying: 0,
             spans: 0,
@@ -155,7 +159,7 @@ impl Intake {
     }
 
     pub fn is_catching_up(&self) -> bool {
-        self.standing.as_ref().is_some_and(|standing| standing.live != Some(true))
+        self.standing.as_ref().is_some_and(|standing| standing.live != Some(true) && !standing.is_at_horizon)
     }
 
     pub fn can_join(&self) -> bool {
@@ -166,8 +170,15 @@ impl Intake {
         self.standing.as_ref()?.fault.as_ref()
     }
 
+    pub fn horizon(&self) -> Option<&Watermark> {
+        self.standing.as_ref().filter(|standing| standing.is_at_horizon).map(|_| &self.watermark)
+    }
+
     /// Why changes are late in coming, if they are.
     pub fn stage(&self) -> Option<Stage> {
+        if self.horizon().is_some() {
+            return Some(Stage::Barrier);
+        }
         let unserved = self.fault().is_some() || self.is_initializing() || self.is_neglected();
         unserved.then_some(Stage::Source).or(self.is_catching_up().then_some(Stage::CatchUp))
     }
@@ -188,7 +199,7 @@ impl Intake {
         let at_head = self.standing.as_ref().is_some_and(|standing| resolved >= standing.head.position);
         Transit::Standby {
             resolved,
-            live: at_head && self.stage().is_none(),
+            live: at_head && self.stage().is_none() || self.horizon().is_some(),
             full: matches!(self.room, Room::Detached(_)),
         }
     }
@@ -213,12 +224,22 @@ impl Intake {
     fn subscribe(&mut self, out: &mut Vec<Effect>) {
         self.lender = None;
         self.link.attempt += 1;
+        self.standing.iter_mut().for_each(|standing| standing.is_at_horizon = false);
         (self.serving, self.blocks, self.bytes) = (None, 0, 0);
         self.limit = self.credit();
         let Self { link, cursor, limit, .. } = *self;
         let (tables, resume, standby) = (self.tables.clone(), self.watermark.clone(), !self.feeds_writers());
         self.send(
-            ToReader::Subscribe { link, tables, mended: self.mended.clone(), cursor, resume, limit, standby },
+            ToReader::Subscribe {
+                link,
+                tables,
+                roll: self.roll.clone(),
+                mended: self.mended.clone(),
+                cursor,
+                resume,
+                limit,
+                standby,
+            },
             out,
         );
     }

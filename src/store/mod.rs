@@ -4,6 +4,7 @@
 //! It is only a cache. The source keeps all above the stored checkpoint, so whatever is lost here is read again.
 
 mod admission;
+mod barrier;
 mod copying;
 mod gauge;
 mod handout;
@@ -144,19 +145,23 @@ impl Store {
             | ToStore::Standing { link, .. }
             | ToStore::Lost { link }
             | ToStore::Lent(Loan { link, .. }) => link.run,
+            ToStore::Barriers { run, .. } => *run,
             ToStore::Open { round, .. }
+            | ToStore::Suspend { round, .. }
+            | ToStore::Resume { round }
             | ToStore::Copy { round, .. }
             | ToStore::Ack { round, .. }
             | ToStore::Close { round } => round.run,
         };
         let Some(subscription) = self.subscriptions.get_mut(&run) else { return };
-        let asked = matches!(mail, ToStore::Hold { .. });
+        let mut asked = matches!(mail, ToStore::Hold { .. });
         subscription.now = now;
         match mail {
             ToStore::Hold { assignment, reached, sink_failing } => {
                 (subscription.silent_ticks, subscription.sink_failing) = (0, sink_failing);
                 if assignment.version > subscription.version {
                     subscription.assign(&assignment, reached.as_ref(), &self.terms, fresh, out);
+                    subscription.release_waits(out);
                 }
             }
             ToStore::Release { .. } | ToStore::Borrow { .. } => {}
@@ -178,6 +183,9 @@ impl Store {
                 subscription.ask_to_copy(round, dispatcher, bytes);
                 subscription.admit_copies(&mut self.admission, out);
             }
+            ToStore::Suspend { round, number, wait } => subscription.suspend(round, number, wait, out),
+            ToStore::Resume { round } => subscription.resume(round),
+            ToStore::Barriers { barriers, .. } => asked = subscription.hear_barriers(barriers, out),
             ToStore::Close { round } => subscription.close(round),
             ToStore::Ack { round, through } => subscription.ack(round, through),
         }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::span::SpanState;
 use crate::change::{Block, Packer, SpanId, TableId, Version, Watermark};
+use crate::protocol::Plan;
 
 #[derive(Default)]
 pub(super) struct Routes(HashMap<TableId, Vec<SpanId>>);
@@ -26,18 +27,25 @@ impl Routes {
         self.0.get(&table).map_or(&[], Vec::as_slice)
     }
 
-    /// Each span's new changes up to `target`, from a block that follows the watermark `before`. A block that is all
+    /// Each span's new changes up to the plan's target, from a block that follows the watermark `before`. A block that is all
     /// one span's is passed on as it is. A part of a split table that cannot take the block is marked as blocked.
     pub fn split(
         &self,
         block: Block,
         before: &Watermark,
-        target: Option<Version>,
+        plan: &Plan,
         spans: &mut BTreeMap<SpanId, SpanState>,
     ) -> BTreeMap<SpanId, Block> {
         let Some((first, last)) = block.outline().range else { return BTreeMap::new() };
         let tables = &block.outline().tables;
-        let in_target = |version: Version| target.is_none_or(|target| version <= target);
+        let in_target = |version: Version| plan.target.is_none_or(|target| version.position <= target);
+        if let Some((table, _)) = block.altered().filter(|(_, change)| change.kind.is_of_schema() && in_target(first)) {
+            let bearers = plan.roll.bearers(&table.name.schema);
+            let takes =
+                |span: &&SpanId| spans.get(span).is_some_and(|it| first > it.queue.cursor() && it.blocked.is_none());
+            let spans = bearers.iter().flat_map(|(table, _)| self.spans_of(*table)).filter(takes);
+            return spans.map(|span| (*span, block.clone())).collect();
+        }
         for span in tables.iter().flat_map(|table| self.spans_of(table.id)) {
             spans.entry(*span).and_modify(|state| state.inspect(&block, before, in_target));
         }

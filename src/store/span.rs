@@ -1,5 +1,6 @@
 //! One span in the store: its duty, its queue, and the Dispatcher that it is handed to.
 
+use super::barrier::Suspension;
 use super::holdings::Holdings;
 use super::intake::Intake;
 use super::queue::{Accounts, Queue};
@@ -15,6 +16,7 @@ pub(super) struct Consumer {
     pub loading: Option<Permit>,
     /// It is to be told when it has been handed all up to here.
     pub awaited: Option<Position>,
+    pub suspension: Option<Suspension>,
 }
 
 pub(super) struct SpanState {
@@ -104,20 +106,21 @@ impl SpanState {
     /// What the next writer must assume, now that `node` has nothing in flight.
     pub fn takeover(&self, node: NodeId) -> Takeover {
         match self.consumer {
-            Some(_) if !self.queue.is_mid_transaction() => Takeover::Clean,
+            Some(_) if !self.queue.is_mid_transaction() && self.is_altering().is_none() => Takeover::Clean,
             Some(_) => Takeover::from([]),
             None => Takeover::from(self.duty.takeover.rivals().iter().filter(|_| self.opening).copied().chain([node])),
         }
     }
 
     pub fn is_in_flight(&self) -> bool {
-        self.queue.has_in_flight() || self.consumer.as_ref().is_some_and(|consumer| consumer.loading.is_some())
+        let is_loading = || self.consumer.as_ref().is_some_and(|consumer| consumer.loading.is_some());
+        self.is_altering().unwrap_or_else(|| self.queue.has_in_flight() || is_loading())
     }
 
     /// Whether a sink that is still there has part of a transaction, and can get the rest.
     pub fn owes_transaction(&self) -> bool {
         let has_more = self.blocked.is_none() || self.queue.next_waiting().is_some();
-        self.consumer.is_some() && self.queue.is_mid_transaction() && has_more
+        self.consumer.is_some() && self.queue.is_mid_transaction() && has_more && self.is_altering().is_none()
     }
 
     pub fn may_hand_out(&self, draining: bool) -> bool {

@@ -14,8 +14,8 @@ use super::route::Routes;
 use super::span::SpanState;
 use super::{Effect, Now};
 use crate::actor::Budget;
-use crate::change::{Block, Epoch, NodeId, SpanId, Version, Watermark};
-use crate::protocol::{Assignment, Count, Duty, Flow, Heartbeat, Link, Mode, Plan, Stage, Stop, Transit};
+use crate::change::{Block, Epoch, NodeId, SpanId, Watermark};
+use crate::protocol::{Assignment, Barriers, Count, Duty, Flow, Heartbeat, Link, Mode, Plan, Stage, Stop, Transit};
 
 pub(super) struct Subscription {
     /// Tells this subscription from an earlier one of the same run.
@@ -40,7 +40,10 @@ pub(super) struct Subscription {
     /// The spans that owe an acknowledgement, or wait for the disk.
     pub in_flight: BTreeSet<SpanId>,
     /// The spans that may be in [`Transit`].
-    transit: BTreeSet<SpanId>,
+    pub transit: BTreeSet<SpanId>,
+    /// The spans that stand at a schema change.
+    pub suspended: BTreeSet<SpanId>,
+    pub barriers: Barriers,
     /// The parts of split tables.
     pub parts: Vec<SpanId>,
     /// The spans whose Dispatcher waits for a position.
@@ -79,6 +82,8 @@ impl Subscription {
             unfinished: BTreeSet::new(),
             in_flight: BTreeSet::new(),
             transit: BTreeSet::new(),
+            suspended: BTreeSet::new(),
+            barriers: Barriers::default(),
             parts: Vec::new(),
             awaiting: BTreeSet::new(),
             loads: VecDeque::new(),
@@ -165,7 +170,9 @@ impl Subscription {
         self.ready = select(&|state| state.queue.next_waiting().is_some());
         self.unfinished = select(&|state| state.queue.ends_open() && state.blocked.is_none());
         self.in_flight = select(&SpanState::is_in_flight);
-        self.transit = select(&|state| state.duty.mode != Mode::Active || state.opening || state.blocked.is_some());
+        self.transit = select(&|state| {
+            state.duty.mode != Mode::Active || state.opening || state.blocked.is_some() || state.is_altering().is_some()
+        });
         self.parts = Vec::from_iter::<BTreeSet<_>>(select(&|state| !state.duty.span.is_whole()));
 
         let mut fed = BTreeMap::<u64, (Routes, usize, usize, usize)>::new();
@@ -223,7 +230,7 @@ impl Subscription {
     /// Queues a block that an intake has received after the watermark `before`.
     pub fn distribute(&mut self, id: u64, block: Block, before: Watermark) {
         let (Some(intake), watermark) = (self.intakes.get(&id), block.watermark().clone()) else { return };
-        let mut parts = intake.routes.split(block, &before, self.plan.target.map(Version::end_of), &mut self.spans);
+        let mut parts = intake.routes.split(block, &before, &self.plan, &mut self.spans);
         for span in self.parts.iter().filter(|span| self.spans.get(span).is_some_and(|state| state.blocked.is_some())) {
             self.transit.insert(*span);
             self.unfinished.remove(span);
@@ -269,6 +276,7 @@ impl Subscription {
             let Some(intake) = self.intakes.get(&state.intake) else { return false };
             let transit = match state.duty.mode {
                 Mode::Standby => Some(intake.warmth()),
+                Mode::Stopping if state.is_altering() == Some(true) => Some(Transit::Altering),
                 Mode::Stopping if state.is_in_flight() || state.owes_transaction() && !state.stopped => return true,
                 Mode::Stopping => {
                     state.stopped = true;
@@ -284,7 +292,11 @@ impl Subscription {
                     }))
                 }
                 Mode::Active if state.opening => Some(Transit::Opening),
-                Mode::Active => state.blocked.as_ref().map(|(_, reason)| Transit::Blocked(reason.clone())),
+                Mode::Active => state
+                    .blocked
+                    .as_ref()
+                    .map(|(_, reason)| Transit::Blocked(reason.clone()))
+                    .or_else(|| state.barrier_transit()),
             };
             transit.map(|transit| all.push((*span, transit))).is_some()
         });
@@ -295,13 +307,17 @@ impl Subscription {
         let holding = self.busy.iter().chain(&self.transit).filter_map(|span| Some((*span, self.spans.get(span)?)));
         let spans = holding.filter(|(_, state)| state.duty.mode != Mode::Standby).filter_map(|(span, state)| {
             let moving = state.duty.mode == Mode::Stopping || state.queue.checkpoint().is_none();
-            Some((state.hold()?, Some((if moving { Stage::Move } else { Stage::Sink }, Some(span)))))
+            Some((
+                state.hold()?,
+                Some((state.barrier_stage().unwrap_or(if moving { Stage::Move } else { Stage::Sink }), Some(span))),
+            ))
         });
         let counted = || self.intakes.values().filter(|intake| intake.feeds_writers());
         let intakes = counted().map(|intake| (intake.watermark(), intake.stage().map(|stage| (stage, None))));
         let lowest = spans.chain(intakes).min_by_key(|(held, waiting)| (held.position, waiting.is_none()));
         let (lowest, waiting) = lowest.map_or((None, None), |(held, waiting)| (Some(held.clone()), waiting));
         let source_fault = counted().find_map(|intake| Some((intake.watermark().position, intake.fault()?.clone())));
+        let horizon = counted().find_map(Intake::horizon).cloned();
         if let Some((checkpoint, lowest)) = self.checkpoint.as_mut().zip(lowest) {
             checkpoint.advance(&up_to_target(&self.plan, lowest));
         }
@@ -311,6 +327,8 @@ impl Subscription {
             delivered: self.delivered,
             waiting,
             transit: self.in_transit(),
+            frontiers: self.frontiers(),
+            horizon,
             source_fault,
             drained: self.is_drained(),
             ..Heartbeat::default()

@@ -40,7 +40,7 @@ const ROLES: [&str; 9] =
 /// The messages that pass between nodes.
 #[rustfmt::skip]
 const KINDS: &[&str] = &[
-    "Append", "Assign", "Borrow", "Cancel", "Charter", "Credit", "Evacuate", "Failed", "Heartbeat", "Hello", "Holding",
+    "Append", "Assign", "Barriers", "Borrow", "Cancel", "Charter", "Credit", "Evacuate", "Failed", "Heartbeat", "Hello", "Holding",
     "Lent", "Load", "Lost", "Members", "Move", "Moved", "Moving", "Narrow", "Order", "Place", "Placement", "Renew",
     "Report", "Revoke", "Route", "Standing", "Stop", "Stored", "Subscribe", "Survey", "Traffic", "Turn", "Unsubscribe",
     "View",

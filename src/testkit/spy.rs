@@ -112,6 +112,21 @@ impl Source for SpiedSource {
         self.1.layout(table).await
     }
 
+    fn schema_changes(&self) -> crate::SchemaChanges {
+        self.1.schema_changes()
+    }
+
+    async fn editions(
+        &self,
+        known: &[(TableId, Option<crate::Imprint>)],
+    ) -> Result<Vec<(TableId, Option<crate::Edition>)>> {
+        self.1.editions(known).await
+    }
+
+    async fn has(&self, table: TableId, name: &crate::TableName) -> Result<bool> {
+        self.1.has(table, name).await
+    }
+
     async fn head(&self) -> Result<Watermark> {
         self.1.head().await
     }

@@ -16,6 +16,7 @@ mod postgres;
 mod recovery;
 mod runtime;
 mod scenarios;
+mod schemas;
 mod shaping;
 mod simulation;
 mod sql;

@@ -13,6 +13,8 @@ use crate::error::{Error, ErrorKind};
 pub mod code {
     pub const LOCK_TIMEOUT: u16 = 1205;
     pub const NO_SUCH_THREAD: u16 = 1094;
+    /// There is no such database, or no such table.
+    pub const NOT_THERE: [u16; 2] = [1049, 1146];
 }
 
 /// An error, with its number if the server raised it.

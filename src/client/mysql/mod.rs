@@ -15,7 +15,8 @@ use crate::error::{Error, ErrorKind};
 
 const ANSWER_DEADLINE: Duration = Duration::from_secs(30);
 /// So that values and quotes mean the same whatever the server prefers, and a lost client holds no lock for long.
-const SESSION: &str = "SET NAMES utf8mb4 COLLATE utf8mb4_bin, time_zone = '+00:00', autocommit = 1, wait_timeout = 60,
+pub const SESSION: &str =
+    "SET NAMES utf8mb4 COLLATE utf8mb4_bin, time_zone = '+00:00', autocommit = 1, wait_timeout = 60,
                        sql_mode = 'STRICT_ALL_TABLES,NO_AUTO_VALUE_ON_ZERO,ALLOW_INVALID_DATES,NO_ENGINE_SUBSTITUTION',
                        sql_safe_updates = 0, sql_select_limit = 18446744073709551615, lock_wait_timeout = 10";
 /// A kept connection is not used after this long, since `wait_timeout` will end it.
@@ -105,6 +106,22 @@ impl Connection {
         outcome.map_err(Fault::from)
     }
 
+    /// The statement that would make the table, without its counter. Empty if there is no such table.
+    pub async fn definition(&mut self, name: &crate::change::TableName) -> Outcome<String> {
+        let row = match self.one(&format!("SHOW CREATE TABLE {}", quote_table(name))).await {
+            Err(fault) if fault.code.is_some_and(|it| fault::code::NOT_THERE.contains(&it)) => Record::default(),
+            outcome => outcome?,
+        };
+        let text = String::from_utf8_lossy(row.0.get(1).and_then(Option::as_deref).unwrap_or_default());
+        let (head, options) = text.rsplit_once("\n) ENGINE=").unwrap_or((&text, ""));
+        let options = options.split(' ').filter(|word| !word.starts_with("AUTO_INCREMENT="));
+        Ok(if head.is_empty() {
+            String::new()
+        } else {
+            format!("{head}\n) ENGINE={}", Vec::from_iter(options).join(" "))
+        })
+    }
+
     /// Names the running server.
     pub async fn instance(&mut self) -> Outcome<String> {
         Ok(self.one("SELECT CONCAT_WS(' ', @@hostname, @@port, @@server_id, @@datadir)").await?.text(0).to_owned())
@@ -113,6 +130,12 @@ impl Connection {
     pub async fn close(self) {
         timeout(Duration::from_secs(2), self.conn.disconnect()).await.ok();
     }
+}
+
+/// The clause that partitions a table with this [definition](Connection::definition). It begins on a line of its own.
+pub fn partitioning(definition: &str) -> Option<&str> {
+    let (_, options) = definition.rsplit_once("\n) ENGINE=")?;
+    Some(options.split_once('\n')?.1.trim()).filter(|clause| clause.contains("PARTITION BY"))
 }
 
 pub fn quote_name(name: &str) -> String {

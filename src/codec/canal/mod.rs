@@ -54,14 +54,21 @@ impl Canal {
             Op::Insert | Op::Read => r#"INSERT","es":"#,
             Op::Update => r#"UPDATE","es":"#,
             Op::Delete => r#"DELETE","es":"#,
-            Op::Truncate | Op::Reset => r#","pkNames":null,"isDdl":true,"type":"TRUNCATE","es":"#,
-            Op::Ddl | Op::ReadDone => return false,
+            Op::Truncate | Op::Reset => "TRUNCATE",
+            Op::Ddl => super::ddl::canal_type(change.schema_change().map(|it| it.kind).unwrap_or_default()),
+            Op::ReadDone => return false,
         };
         let row = change.after().or_else(|| change.before());
-        out.raw(&layout.names).raw(if row.is_some() { &layout.key_names[..] } else { &[] }).raw(kind);
+        match row {
+            Some(_) => out.raw(&layout.names).raw(&layout.key_names).raw(kind),
+            None => out.raw(&layout.names).raw(r#","pkNames":null,"isDdl":true,"type":"#).string(kind).raw(r#","es":"#),
+        };
         out.int(change.commit_micros().div_euclid(1000)).raw(&self.clock);
         match row {
             Some(row) => layout.rows(change, row, extent, out.raw(r#""""#)),
+            None if let Some(ddl) = change.schema_change().filter(|_| change.op() == Op::Ddl) => {
+                out.string(&ddl.describe(&change.table().name)).raw(NO_ROWS);
+            }
             None => write_truncate(change.table(), out),
         }
         if self.format.extension || extent != Extent::Whole {

@@ -51,7 +51,8 @@ impl Debezium {
             Op::Update => (b'u', change.before()),
             Op::Delete => (b'd', change.before()),
             Op::Truncate | Op::Reset => (b't', None),
-            Op::Ddl | Op::ReadDone => return false,
+            Op::Ddl => return self.schema_change(change, out),
+            Op::ReadDone => return false,
         };
         let layout = &*self
             .layouts
@@ -68,6 +69,24 @@ impl Debezium {
             out.push(b'}');
             [old, new]
         });
+        true
+    }
+
+    /// Debezium's schema change event. It comes without a schema, whatever the format.
+    fn schema_change(&mut self, change: Change<'_>, out: &mut Vec<u8>) -> bool {
+        let (table, Some(ddl)) = (change.table(), change.schema_change()) else { return false };
+        out.raw(if self.format.schemas { r#"{"schema":null,"payload":"# } else { "" });
+        out.raw(r#"{"ts_ms":"#).int(change.commit_micros().div_euclid(1000));
+        self.source.write_alone(change, out);
+        self.source.write_database(&table.name.schema, out.raw(r#","databaseName":"#)).raw(r#","schemaName":"#);
+        if self.source.is_mysql {
+            out.raw("null")
+        } else {
+            out.string(&table.name.schema)
+        };
+        out.raw(r#","ddl":"#).string(&ddl.describe(&table.name));
+        out.raw(r#","tableChanges":"#).raw(super::ddl::debezium_changes(table, ddl).to_string());
+        out.raw(if self.format.schemas { "}}" } else { "}" });
         true
     }
 
@@ -88,6 +107,12 @@ impl Debezium {
     }
 
     pub fn key(&mut self, change: Change<'_>, qualified: bool, out: &mut Vec<u8>) -> bool {
+        if change.op() == Op::Ddl {
+            out.raw(if self.format.schemas { r#"{"schema":null,"payload":"# } else { "" });
+            self.source.write_database(&change.table().name.schema, out.raw(r#"{"databaseName":"#));
+            out.raw(if self.format.schemas { "}}" } else { "}" });
+            return true;
+        }
         let Some(key) = change.key() else { return false };
         let start = out.len();
         let layout = self

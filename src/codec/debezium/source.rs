@@ -4,6 +4,8 @@ use crate::change::{Change, Op, TableName, Watermark};
 use crate::codec::scalar::{Put, fragment};
 use crate::codec::{Origin, TransactionKey, commit_ts, transaction_key};
 
+const BEFORE_OP: &str = r#","transaction":null,"op":""#;
+
 /// The block in the pieces that lie around what a change has of its own: its ordinal, and its table's two names.
 #[derive(Default)]
 pub(super) struct Source {
@@ -36,6 +38,17 @@ impl Source {
     #[inline]
     pub fn write(&mut self, change: Change<'_>, names: &[Box<[u8]>; 2], out: &mut Vec<u8>) {
         self.write_at((transaction_key(change), change.op() == Op::Read), change.version().ordinal, names, out);
+    }
+
+    /// The block with nothing after it.
+    pub fn write_alone(&mut self, change: Change<'_>, out: &mut Vec<u8>) {
+        self.write(change, &Self::names(&change.table().name), out);
+        out.truncate(out.len() - BEFORE_OP.len());
+    }
+
+    /// In MySQL, that is the schema.
+    pub fn write_database<'o>(&self, schema: &str, out: &'o mut Vec<u8>) -> &'o mut Vec<u8> {
+        if self.is_mysql { out.string(schema) } else { out.raw(&self.database) }
     }
 
     /// The same for a watermark, which belongs to no table and no transaction.
@@ -99,6 +112,6 @@ impl Source {
         if self.has_commit_ts {
             last.raw(r#","commit_ts":"#).int(commit_ts(position));
         }
-        last.raw(r#"},"transaction":null,"op":""#);
+        last.raw("}").raw(BEFORE_OP);
     }
 }

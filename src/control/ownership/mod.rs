@@ -9,12 +9,14 @@
 //! Every span has one owner or is waiting for one, and in either case holds the checkpoint. A move changes that only
 //! in the one step in which the destination takes over the place where the origin stopped.
 
+mod barriers;
 mod orphans;
 mod report;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, SystemTime};
 
+use barriers::Barriers;
 use orphans::Unowned;
 
 use super::mover::Brief;
@@ -66,6 +68,7 @@ pub(super) struct Ownership {
     roster: Roster,
     unowned: Unowned,
     transfers: Transfers,
+    barriers: Barriers,
     /// A node has lost its spans, and their new owners have not all answered yet.
     failover: Option<Error>,
     recovery: Recovery,
@@ -86,6 +89,7 @@ impl Ownership {
             roster: Roster::new(&charter.epochs, charter.checkpoint.clone(), charter.spans.len()),
             unowned: Unowned::default(),
             transfers: Transfers::new(charter.plan.clone(), origin),
+            barriers: Barriers::default(),
             failover: None,
             reported: Report { number: (charter.life, 0), checkpoint: charter.checkpoint.clone(), ..Report::default() },
             recovery: Recovery::new(charter.plan.retry_limit, random),
@@ -142,6 +146,16 @@ impl Ownership {
                         .push(Effect::Manager(node.manager(&self.charter.plan.run), ToManager::Stored(checkpoint)));
                 }
             }
+            (ToMaintainer::Due(tables), _) if writing => {
+                let tables = BTreeSet::from_iter(tables);
+                for (node, grant) in &scene.roster.grants {
+                    let spans = grant.duties.values().map(|duty| &duty.span);
+                    let all = spans.flat_map(|span| span.tables.iter().map(|(table, _)| (span.id, *table)));
+                    let due = Vec::from_iter(all.filter(|(_, table)| tables.contains(table)));
+                    let mail = (!due.is_empty()).then_some(ToManager::Due(due));
+                    scene.out.extend(mail.map(|mail| Effect::Manager(node.manager(&self.charter.plan.run), mail)));
+                }
+            }
             (ToMaintainer::Cancel(id), _) => {
                 self.transfers.abort_if(|transfer| transfer.request.id == id, &MoveOutcome::Cancelled, scene)
             }
@@ -168,7 +182,9 @@ impl Ownership {
             self.recovery.hear(node, heartbeat, gained, now, out);
         }
         if self.roster.flow == Flow::Writing {
-            self.transfers.unblock(node, fresh, &mut Scene { roster: &mut self.roster, now, out });
+            let scene = &mut Scene { roster: &mut self.roster, now, out };
+            self.transfers.unblock(node, fresh, scene);
+            self.barriers.observe(&self.charter.plan, false, scene);
         }
     }
 
@@ -185,7 +201,9 @@ impl Ownership {
                 self.attend(node, now, out);
             }
             if self.roster.flow == Flow::Writing {
-                self.recovery.tick(&mut self.transfers, fresh, &mut Scene { roster: &mut self.roster, now, out });
+                let scene = &mut Scene { roster: &mut self.roster, now, out };
+                self.recovery.tick(&mut self.transfers, fresh, scene);
+                self.barriers.observe(&self.charter.plan, true, scene);
             }
         }
         self.advance(now, true, out);

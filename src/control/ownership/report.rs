@@ -4,7 +4,7 @@ use super::{Ownership, Phase, SILENT_TICKS};
 use crate::change::{Span, SpanId};
 use crate::control::transfer::TABLES_SHOWN;
 use crate::error::{Class, Error, ErrorKind};
-use crate::protocol::{BlockedBy, NodeId, REPEAT_TICKS, Report, Stage};
+use crate::protocol::{BlockedBy, NodeId, REPEAT_TICKS, Report, Stage, Transit};
 
 impl Ownership {
     pub(super) fn report(&self) -> Report {
@@ -21,9 +21,16 @@ impl Ownership {
                 let unplaced = (self.unowned.ticks > SILENT_TICKS).then(|| {
                     Error::new(ErrorKind::Unavailable, "the scheduler does not answer", "see the log for its panics")
                 });
-                let faults =
-                    self.recovery.errors().chain(sources.chain([self.failover.as_ref(), unplaced.as_ref()]).flatten());
+                let faults = self.recovery.errors().chain(
+                    sources
+                        .chain([self.failover.as_ref(), unplaced.as_ref(), self.barriers.overdue.as_ref()])
+                        .flatten(),
+                );
                 report.fault = faults.min_by_key(|error| error.class() != Class::Halt).cloned();
+                let heartbeats = || writers().filter_map(|(_, grant, _)| grant.heartbeat.as_ref());
+                report.horizon = heartbeats().find_map(|heartbeat| heartbeat.horizon.clone());
+                report.is_altering =
+                    heartbeats().any(|it| it.transit.iter().any(|(_, transit)| *transit == Transit::Altering));
 
                 let owned = writers().map(|(node, grant, (held, unconfirmed))| {
                     let waiting = match &grant.heartbeat {

@@ -30,6 +30,12 @@ fn plan(name: &str, may_split: bool, scheduling: Scheduling) -> Arc<Plan> {
     let sink = SinkContext::new("blackhole://".parse().unwrap(), name);
     let run = RunId { changefeed: name.into(), number: 1 };
     Arc::new(Plan {
+        roll: Arc::new(crate::protocol::Roll {
+            tables: Default::default(),
+            filter: crate::config::Filter::new(&[], false).unwrap(),
+            refused: Vec::new(),
+        }),
+        is_polled: false,
         run,
         source: SourceId(1),
         source_uri: "memory://".parse().unwrap(),

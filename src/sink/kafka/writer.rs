@@ -100,12 +100,17 @@ impl Writer {
         }
         let (settings, table) = (&self.cluster.settings, change.table());
         let (pattern, rule) = settings.router.route(table.source_name());
-        let name = pattern.topic(table.source_name());
+        let is_ddl = change.op() == Op::Ddl;
+        // Debezium's consumers take nothing but envelopes from a table's topic.
+        let name = match is_ddl && settings.format.protocol == Protocol::Debezium {
+            true => settings.context.origin().schema_topic(),
+            false => pattern.topic(table.source_name()),
+        };
         let route = Route {
             topic: self.topics.get(&self.producer, &name)?,
             name,
             qualified: !pattern.identifies(table.source_name()),
-            partitioner: Partitioner::new(rule, settings.format.protocol, table)?,
+            partitioner: Partitioner::new(rule.filter(|_| !is_ddl), settings.format.protocol, table)?,
         };
         Ok(self.routes.get(change.layout(), |_| None).insert(Rc::new(route)).clone())
     }
@@ -132,8 +137,9 @@ impl Writer {
             self.producer.send(Record { key, payload, headers, ..record })
         };
         if is_about_table {
-            // Canal's consumers run a statement each time they see it.
-            let partitions = if protocol == Protocol::CanalJson { 1 } else { route.topic.partitions };
+            // Canal's consumers run a statement each time they see it, and Debezium's read schema changes in one order.
+            let is_single = protocol == Protocol::CanalJson || protocol == Protocol::Debezium && event.op() == Op::Ddl;
+            let partitions = if is_single { 1 } else { route.topic.partitions };
             return (0..partitions).try_for_each(|partition| send(partition, value, None));
         }
         let partition = route.partitioner.partition(event, key, route.topic.key_partitions, &mut self.scratch)?;

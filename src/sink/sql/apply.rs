@@ -13,8 +13,8 @@ use super::cutover::follow_inserts;
 use super::fold::{Fold, is_complete, single};
 use super::progress::Claim;
 use super::session::{Failure, Reason, Script, Session};
-use super::target::{KeyState, Target};
-use crate::change::{Change, Op, Span, TableId};
+use super::target::{KeyState, MISMATCH, Target};
+use crate::change::{Change, Op, Span, Table, TableId};
 use crate::codec::write_value;
 use crate::error::{Error, ErrorKind, Result};
 
@@ -36,7 +36,13 @@ impl<'a> Work<'a> {
     pub async fn runs(&self) -> Result<Vec<(Arc<Target>, &'a [Change<'a>])>> {
         let mut runs = Vec::new();
         for run in self.changes.chunk_by(|a, b| Arc::ptr_eq(a.layout(), b.layout())) {
-            let mut target = self.sink.target_of(run[0]).await?;
+            let mut target = match self.sink.target_of(run[0]).await {
+                // MySQL's log does not say which columns a table had when it was truncated.
+                Err(error) if error.cause().contains(MISMATCH) && run.iter().all(|it| it.op() == Op::Truncate) => {
+                    self.sink.written_to(&Table { columns: Vec::new(), ..run[0].table().clone() }).await?
+                }
+                outcome => outcome?,
+            };
             if target.key == KeyState::Owed && run[0].op() != Op::Read {
                 self.sink.add_key(run[0].table(), &target).await?;
                 target = self.sink.target_of(run[0]).await?;

@@ -36,11 +36,11 @@ pub(super) fn comparable(engine: Engine, text: &str, collation: &str) -> String 
 
 /// The collation itself if the server knows it, or else its like. MySQL and MariaDB each lack the other's default.
 #[cfg_attr(not(feature = "mysql"), allow(dead_code))]
-pub(super) fn nearest<'a>(collation: &'a str, known: &HashSet<&str>) -> Option<&'a str> {
+pub(super) fn nearest<'a>(collation: &'a str, known: &HashSet<String>) -> Option<&'a str> {
     let like: &[_] = match (ignores_accents(collation), pads(collation)) {
         (false, _) => &[],
         (true, true) => &["utf8mb4_unicode_520_ci"],
         (true, false) => &["utf8mb4_0900_ai_ci", "utf8mb4_unicode_520_nopad_ci"],
     };
-    [collation].iter().chain(like).copied().find(|it| known.contains(it))
+    [collation].iter().chain(like).copied().find(|it| known.contains(*it))
 }

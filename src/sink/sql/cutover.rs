@@ -71,6 +71,13 @@ impl Sql {
                 (None, _) => {}
             }
         }
+        offer(session, target, statements).await?;
+        self.make_indexes(session, table, target).await
+    }
+
+    /// Those of the layout that a table of ours lacks.
+    pub(super) async fn make_indexes(&self, session: &mut dyn Session, table: &Table, target: &Target) -> Result<()> {
+        let (engine, mut statements) = (target.engine, Vec::new());
         if target.is_ours && !table.indexes.is_empty() {
             let (schema, name) = (engine.literal(&target.name.schema), engine.literal(&target.name.table));
             let query = match engine {
@@ -87,16 +94,31 @@ impl Sql {
             statements
                 .extend(table.indexes.iter().filter_map(|index| making(index, table, target, is_native, &present)));
         }
-        for statement in statements {
-            match session.query(&statement).await {
-                Err(error) if error.class() == Class::Halt => {
-                    tracing::warn!(table = %target.name, statement, cause = error.cause(), "this is left for you to run before a cut-over");
-                }
-                outcome => drop(outcome?),
-            }
-        }
-        Ok(())
+        offer(session, target, statements).await
     }
+}
+
+/// Runs statements that the rows do not depend on.
+async fn offer(session: &mut dyn Session, target: &Target, statements: Vec<String>) -> Result<()> {
+    for statement in statements {
+        match session.query(&statement).await {
+            Err(error) if error.class() == Class::Halt => {
+                tracing::warn!(table = %target.name, statement, cause = error.cause(), "this is left for you to run before a cut-over");
+            }
+            outcome => drop(outcome?),
+        }
+    }
+    Ok(())
+}
+
+/// What the target calls the source's index. In PostgreSQL no two indexes of a schema have the same name.
+pub(super) fn index_name(index: &str, table: &Table, engine: Engine, is_native: bool) -> String {
+    let is_named_alike = engine != Engine::Postgres || is_native && table.name.table == table.source_name().table;
+    let name = if is_named_alike { index.to_owned() } else { format!("{}_{index}", table.name.table) };
+    if name.len() <= NAME_BYTES || engine != Engine::Postgres {
+        return name;
+    }
+    format!("{}_{:08x}", &name[..name.floor_char_boundary(NAME_BYTES - 9)], crc32fast::hash(name.as_bytes()))
 }
 
 pub(super) fn is_key(index: &Index, table: &Table) -> bool {
@@ -106,14 +128,7 @@ pub(super) fn is_key(index: &Index, table: &Table) -> bool {
 /// The statement that makes an index, unless the target has it.
 fn making(index: &Index, table: &Table, target: &Target, is_native: bool, present: &HashSet<String>) -> Option<String> {
     let (engine, quoted) = (target.engine, &target.quoted);
-    let is_key = is_key(index, table);
-    // In PostgreSQL no two indexes of a schema have the same name.
-    let is_named_alike = engine != Engine::Postgres || is_native && table.name.table == table.source_name().table;
-    let mut name = if is_named_alike { index.name.clone() } else { format!("{}_{}", table.name.table, index.name) };
-    if name.len() > NAME_BYTES && engine == Engine::Postgres {
-        name =
-            format!("{}_{:08x}", &name[..name.floor_char_boundary(NAME_BYTES - 9)], crc32fast::hash(name.as_bytes()));
-    }
+    let (is_key, name) = (is_key(index, table), index_name(&index.name, table, engine, is_native));
     if is_key && (index.is_plain || index.name == "PRIMARY") || present.contains(&name) {
         return None;
     }

@@ -20,6 +20,12 @@ use crate::sink::Batch;
 const LANE_CHANGES: usize = 1_500;
 const COPY_LANES: usize = 4;
 
+/// How many lanes the changes may be worth.
+pub(super) fn count(sink: &Sql, changes: &[Change<'_>]) -> usize {
+    let lanes = sink.database.lanes().min(changes.len() / LANE_CHANGES);
+    if lanes > 1 && changes.iter().all(|change| change.op() == Op::Insert) { lanes } else { 1 }
+}
+
 /// At most `lanes` stretches of about the same length, each of whole transactions.
 fn divide<'a>(mut changes: &'a [Change<'a>], lanes: usize) -> Vec<&'a [Change<'a>]> {
     let (share, mut stretches) = (changes.len().div_ceil(lanes), Vec::new());
@@ -54,8 +60,8 @@ impl<'a> Work<'a> {
     /// Commits as much of its whole transactions as it can in that way, and gives the rest.
     pub async fn spread(self) -> Result<&'a [Change<'a>]> {
         let Self { sink, mut changes, .. } = self;
-        let lanes = sink.database.lanes().min(changes.len() / LANE_CHANGES);
-        if lanes < 2 || changes.iter().any(|change| change.op() != Op::Insert) {
+        let lanes = count(sink, changes);
+        if lanes < 2 {
             return Ok(changes);
         }
         // Otherwise a lane might wait for the lock of a later one, which waits for its commit.

@@ -2,16 +2,20 @@
 
 // This file owns the connections, and when a transaction in the target begins and ends. See `design/sql.md`.
 
+mod alter;
 mod apply;
 mod binary;
 mod bulk;
 mod cascade;
 mod collation;
+mod columns;
+mod conform;
 mod cutover;
 mod fold;
 mod lanes;
 #[cfg(feature = "mysql")]
 mod mysql;
+mod once;
 #[cfg(feature = "postgres")]
 mod postgres;
 mod preflight;
@@ -19,6 +23,7 @@ mod progress;
 mod quirk;
 mod refill;
 mod repair;
+mod replay;
 mod session;
 mod statements;
 mod target;
@@ -187,7 +192,11 @@ impl Sql {
         let vanished =
             || Error::new(ErrorKind::Unavailable, format!("{} was dropped meanwhile", table.name), "try again");
         let is_filtered = self.context.options.filters(table.source_name());
-        let target = Target::new(session.engine(), table, found.ok_or_else(vanished)?, is_filtered)?;
+        let (engine, found) = (session.engine(), found.ok_or_else(vanished)?);
+        let target = match table.columns.is_empty() {
+            true => Target::as_it_is(engine, &table.name, found)?,
+            false => Target::new(engine, table, found, is_filtered)?,
+        };
         self.keep(session);
         Ok(target)
     }
@@ -199,12 +208,21 @@ impl Sql {
         {
             return Ok(known.clone());
         }
-        let (mut target, mut session) = (self.resolve(table, false).await?, self.session().await?);
-        if let Some(Some(shadow)) = self.progress.shadow(&mut *session, table.id).await? {
-            target = target.into_shadow(&shadow);
-        }
+        let target = self.written_to(table).await?;
+        Ok(self.targets.lock().get(change.layout(), |_| None).insert((renewal, target)).1.clone())
+    }
+
+    /// The table, or its shadow.
+    async fn written_to(&self, table: &Table) -> Result<Arc<Target>> {
+        let (target, mut session) = (self.resolve(table, false).await?, self.session().await?);
+        let shadow = self.progress.shadow(&mut *session, table.id).await?.flatten();
         self.keep(session);
-        Ok(self.targets.lock().get(change.layout(), |_| None).insert((renewal, Arc::new(target))).1.clone())
+        Ok(Arc::new(if let Some(shadow) = shadow { target.into_shadow(&shadow) } else { target }))
+    }
+
+    /// Whether the error says only that a table's columns are out of date, which its copy puts right.
+    fn will_conform(&self, expected: &Expected, error: &Error) -> bool {
+        expected.is_copied && expected.is_repeat && self.manages_schemas() && error.cause().contains(target::MISMATCH)
     }
 
     fn renew(&self, table: TableId) {
@@ -235,7 +253,13 @@ impl Sql {
         let _turn = self.writers.acquire().await;
         let work = |changes, is_begun| Work { sink: self, claim: &claim, span: &batch.lease().span, changes, is_begun };
 
-        let ended = unfinished.take_if(|open| open.position <= complete);
+        let (mut ended, mut whole) = (unfinished.take_if(|open| open.position <= complete), whole);
+        // Lanes cannot begin while a transaction is open.
+        if let Some(mut open) = ended.take_if(|_| lanes::count(self, whole) > 1) {
+            let end = whole.split_off(..whole.partition_point(|change| change.position() <= open.position));
+            work(end.unwrap_or_default(), true).apply(&mut *open.session).await?;
+            self.commit(open.session).await?;
+        }
         let whole = if ended.is_some() { whole } else { work(whole, false).spread().await? };
         if ended.is_some() || !whole.is_empty() {
             let (mut session, is_begun) = match ended {
@@ -257,6 +281,14 @@ impl Sql {
             }
         }
         Ok(Opened { claim, loading, unfinished })
+    }
+
+    /// Other sessions must see it, so it commits what came before it in its transaction.
+    async fn change_schema(&self, change: Change<'_>, mut opened: Opened) -> Result<Opened> {
+        if let Some(open) = opened.unfinished.take() {
+            self.commit(open.session).await?;
+        }
+        self.alter(change, &opened.claim).await.map(|()| opened)
     }
 
     /// It is sent only once the progress is locked and every statement has been seen to succeed.
@@ -289,7 +321,11 @@ impl Sink for Sql {
         if !self.is_installed.swap(true, std::sync::atomic::Ordering::Relaxed) {
             self.connect().await?;
         }
-        let (table, target) = (&expected.table, self.blame(self.resolve(&expected.table, expected.is_copied).await)?);
+        let (table, resolved) = (&expected.table, self.blame(self.resolve(&expected.table, expected.is_copied).await));
+        let target = match resolved {
+            Err(error) if self.will_conform(expected, &error) => return Ok(false),
+            outcome => outcome?,
+        };
         // A table of ours gets the source's indexes when its copy ends.
         let gains_key = expected.is_copied
             && target.is_ours
@@ -326,6 +362,7 @@ impl Sink for Sql {
         }
         let first = batch.source_changes().next();
         let opened = self.blame(match first.map(|change| (change.op(), change)) {
+            Some((Op::Ddl, change)) => self.change_schema(change, opened).await,
             Some((Op::Reset, change)) => self.begin_copy(change, &opened.claim).await.map(|()| opened),
             Some((Op::ReadDone, change)) => self.end_copy(change, &opened.claim).await.map(|()| opened),
             _ => self.deliver(&batch, opened).await,

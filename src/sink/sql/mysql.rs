@@ -1,12 +1,14 @@
 //! The dialect of MySQL and MariaDB: several statements to a request, their catalog, and the types of new tables.
 
 use std::collections::{BTreeMap, HashSet};
+use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 
+use super::alter::make_schemas;
 use super::collation::nearest;
 use super::quirk::Quirk;
 use super::session::{Database, Engine, Failure, LONG_LIMIT, MAKER, Payload, Reason, Script, Session};
@@ -14,8 +16,8 @@ use super::target::{Described, Kind, Slot};
 use super::{WRITE_TIMEOUT, cascade, cutover};
 use crate::change::{Column, Table, TableName, Type};
 use crate::client::mysql::fault::{Fault, code};
-use crate::client::mysql::{Connection, Record, Settings, literal, quote_name};
-use crate::error::{Error, ErrorKind, Result};
+use crate::client::mysql::{Connection, Record, SESSION, Settings, literal, partitioning, quote_name};
+use crate::error::{Class, Error, ErrorKind, Result};
 use crate::sink::SinkContext;
 
 const STATEMENTS_AT_ONCE: usize = 256;
@@ -53,6 +55,7 @@ struct Link {
     /// The server hangs up on a longer request.
     max_bytes: usize,
     may_load: Option<bool>,
+    collations: Arc<HashSet<String>>,
     timeout: Duration,
 }
 
@@ -76,6 +79,7 @@ impl Database for MySql {
             connection,
             max_bytes: facts.number(0).unwrap_or(usize::MAX),
             may_load: None,
+            collations: Arc::default(),
             timeout: self.timeout,
         }))
     }
@@ -93,6 +97,19 @@ impl Database for MySql {
 impl Link {
     async fn records(&mut self, sql: &str) -> Result<Vec<Record>> {
         self.connection.rows(sql).await.map_err(|fault| fault.error)
+    }
+
+    async fn collations(&mut self) -> Result<Arc<HashSet<String>>> {
+        if self.collations.is_empty() {
+            let known = self.records("SELECT COLLATION_NAME FROM information_schema.COLLATIONS").await?;
+            self.collations = Arc::new(known.iter().map(|row| row.text(0).to_owned()).collect());
+        }
+        Ok(self.collations.clone())
+    }
+
+    /// Only a target that replays the source's statements would keep them up. MySQL alone puts them in a comment.
+    fn partitions_for<'a>(&self, table: &'a Table) -> Option<&'a str> {
+        table.partitioning.as_deref().filter(|clause| clause.starts_with("/*!") != self.connection.is_mariadb)
     }
 
     /// Has the next `LOAD DATA LOCAL` read these bytes. No file is ever opened, whichever the server asks for.
@@ -161,6 +178,8 @@ fn slot(row: &Record) -> Slot {
         is_loose: !is_bytewise || matches!(kind, Kind::Float32 | Kind::Float64),
         kind,
         quirk,
+        collation: row.text(9).to_owned(),
+        is_counter: row.text(11) == "1",
         is_nullable: row.text(3) == "YES",
         has_default: row.text(4) == "1",
         is_generated: !row.text(10).is_empty(),
@@ -223,7 +242,7 @@ impl Session for Link {
 
     async fn relax(&mut self, is_relaxed: bool) -> Result<()> {
         self.connection.patience = if is_relaxed { LONG_LIMIT } else { self.timeout };
-        Ok(())
+        if is_relaxed { Ok(()) } else { self.records("DO RELEASE_ALL_LOCKS()").await.map(drop) }
     }
 
     async fn grant_for(&mut self, name: &TableName, rights: &[&str]) -> Result<Option<String>> {
@@ -254,7 +273,7 @@ impl Session for Link {
         let columns = format!(
             "SELECT COLUMN_NAME, DATA_TYPE, COLUMN_TYPE, IS_NULLABLE,
                     COLUMN_DEFAULT IS NOT NULL OR EXTRA LIKE '%auto_increment%', CHARACTER_MAXIMUM_LENGTH, NUMERIC_PRECISION,
-                    NUMERIC_SCALE, DATETIME_PRECISION, COLLATION_NAME, GENERATION_EXPRESSION
+                    NUMERIC_SCALE, DATETIME_PRECISION, COLLATION_NAME, GENERATION_EXPRESSION, EXTRA LIKE '%auto_increment%'
              FROM information_schema.COLUMNS WHERE {its} ORDER BY ORDINAL_POSITION"
         );
         let columns = self.records(&columns).await?;
@@ -301,50 +320,85 @@ impl Session for Link {
         }))
     }
 
-    async fn create(&mut self, table: &Table, source: &str) -> Result<()> {
-        let known = self.records("SELECT COLLATION_NAME FROM information_schema.COLLATIONS").await?;
-        let known: HashSet<_> = known.iter().map(|row| row.text(0)).collect();
-        let bytewise = ["utf8mb4_0900_bin", "utf8mb4_nopad_bin"].into_iter().find(|it| known.contains(it));
+    async fn column_types(&mut self, table: &Table, source: &str) -> Result<Vec<String>> {
+        let (engine, known) = (self.engine(), self.collations().await?);
         let key = Vec::from_iter(table.key_in_order().map(|(_, column)| column));
         let is_long = |column: &&&Column| matches!(column.ty, Type::Text | Type::Bytes | Type::Other);
         let is_short = |column: &&&Column| matches!(column.ty, Type::Uuid | Type::Enum | Type::TimeTz | Type::Interval);
         let room = KEY_CHARACTERS.saturating_sub(64 * key.iter().filter(is_short).count() as u32)
             / key.iter().filter(is_long).count().max(1) as u32;
-        let mut parts = Vec::new();
-        for column in &table.columns {
-            let ty = (source == "mysql").then(|| native_type(column, room, self.engine())).flatten();
+        let each = |column: &Column| {
+            let ty = (source == "mysql").then(|| native_type(column, room, engine)).flatten();
             let collation = column.declared.collation.as_deref().and_then(|it| nearest(it, &known));
             let collation = collation.map(|it| format!(" COLLATE {}", quote_name(it))).unwrap_or_default();
-            let (ty, null) =
-                (ty.unwrap_or_else(|| mapped_type(column, room)), if column.key { "NOT NULL" } else { "NULL" });
-            let counter =
-                if cutover::counts(table, &column.name) && ty.contains("int") { " AUTO_INCREMENT" } else { "" };
-            parts.push(format!("{} {ty}{collation} {null}{counter}", quote_name(&column.name)));
+            ty.unwrap_or_else(|| mapped_type(column, room)) + &collation
+        };
+        Ok(table.columns.iter().map(each).collect())
+    }
+
+    async fn create(&mut self, table: &Table, source: &str) -> Result<()> {
+        let (key, mut parts) = (Vec::from_iter(table.key_in_order().map(|(_, column)| column)), Vec::new());
+        for (column, ty) in table.columns.iter().zip(self.column_types(table, source).await?) {
+            let null = if column.key { "NOT NULL" } else { "NULL" };
+            let is_integer = ty.split(' ').next().is_some_and(|name| name.ends_with("int"));
+            let counter = if cutover::counts(table, &column.name) && is_integer { " AUTO_INCREMENT" } else { "" };
+            parts.push(format!("{} {ty} {null}{counter}", quote_name(&column.name)));
         }
         let key = Vec::from_iter(key.iter().map(|column| quote_name(&column.name)));
         parts.extend((!key.is_empty()).then(|| format!("PRIMARY KEY ({})", key.join(", "))));
         parts.extend(cascade::lookups(table, Engine::MySql).map(|columns| format!("INDEX ({columns})")));
 
-        let schema =
-            format!("SELECT 1 FROM information_schema.SCHEMATA WHERE SCHEMA_NAME = {}", literal(&table.name.schema));
-        let is_missing = self.records(&schema).await?.is_empty();
-        let mut script =
-            Script::of(is_missing.then(|| format!("CREATE DATABASE IF NOT EXISTS {}", quote_name(&table.name.schema))));
-        script.add(format_args!(
+        let known = self.collations().await?;
+        // A replayed statement gives a new column the table's collation.
+        let collations = table.collation.as_deref().into_iter().chain(["utf8mb4_0900_bin", "utf8mb4_nopad_bin"]);
+        let collation = collations.filter(|it| it.starts_with("utf8mb4")).find(|it| known.contains(*it));
+        let statement = format!(
             "CREATE TABLE IF NOT EXISTS {} ({}) ENGINE = InnoDB COLLATE = {} COMMENT = '{MAKER}'",
             Engine::MySql.quote_table(&table.name),
             parts.join(", "),
-            bytewise.unwrap_or("utf8mb4_bin")
-        ));
-        self.run(&script).await.map_err(|failure| {
-            let cause = format!("cannot make {}: {}", table.name, failure.error.cause());
-            let is_ours = matches!(failure.error.kind(), ErrorKind::Data | ErrorKind::Prerequisite);
-            Error::new(
-                failure.error.kind(),
-                cause,
-                if is_ours { "make the table yourself" } else { failure.error.remedy() },
-            )
+            collation.unwrap_or("utf8mb4_bin")
+        );
+        let make = async {
+            make_schemas(self, &[&table.name]).await?;
+            if let Some(clause) = self.partitions_for(table) {
+                match self.records(&format!("{statement} {clause}")).await {
+                    Err(error) if error.class() == Class::Halt => {
+                        tracing::warn!(%table, "it gets no partitions: {}", error.cause())
+                    }
+                    outcome => return outcome.map(drop),
+                }
+            }
+            self.records(&statement).await.map(drop)
+        };
+        make.await.map_err(|error| {
+            let cause = format!("cannot make {}: {}", table.name, error.cause());
+            let is_ours = matches!(error.kind(), ErrorKind::Data | ErrorKind::Prerequisite);
+            Error::new(error.kind(), cause, if is_ours { "make the table yourself" } else { error.remedy() })
         })
+    }
+
+    async fn definition(&mut self, name: &TableName) -> Result<String> {
+        self.connection.definition(name).await.map_err(|fault| fault.error)
+    }
+
+    async fn repartition(&mut self, table: &Table) -> Result<Option<String>> {
+        let (definition, wanted) = (self.definition(&table.name).await?, self.partitions_for(table));
+        let clause = (partitioning(&definition) != wanted).then(|| wanted.unwrap_or("REMOVE PARTITIONING"));
+        Ok(clause.map(|clause| format!("ALTER TABLE {} {clause}", Engine::MySql.quote_table(&table.name))))
+    }
+
+    async fn restore(&mut self) -> Result<()> {
+        let others = "timestamp = DEFAULT, auto_increment_increment = DEFAULT, auto_increment_offset = DEFAULT,
+                      collation_server = DEFAULT /*!80000 , explicit_defaults_for_timestamp = DEFAULT */
+                      /*M! , sql_if_exists = 0 */ /*M!101000 , explicit_defaults_for_timestamp = DEFAULT */";
+        self.records(&format!("{SESSION}, {others}")).await.map(drop)
+    }
+
+    async fn end(&mut self, session: u64) -> Result<()> {
+        match self.connection.rows(&format!("KILL {session}")).await {
+            Err(fault) if fault.code != Some(code::NO_SUCH_THREAD) => Err(fault.error),
+            _ => Ok(()),
+        }
     }
 
     async fn evict(&mut self, condition: &str) -> Result<()> {
@@ -354,10 +408,7 @@ impl Session for Link {
         let writers =
             written.iter().filter(|row| !committed.contains(*row)).filter_map(|row| row.first()?.parse().ok());
         for writer in writers.filter(|writer| *writer > 0).collect::<HashSet<u64>>() {
-            match self.connection.rows(&format!("KILL {writer}")).await {
-                Err(fault) if fault.code != Some(code::NO_SUCH_THREAD) => return Err(fault.error),
-                _ => {}
-            }
+            self.end(writer).await?;
         }
         Ok(())
     }

@@ -45,7 +45,10 @@ impl Sql {
             }
             return require(session, &table.name, true).await;
         };
-        let target = Target::new(session.engine(), table, found, false)?;
+        let target = match Target::new(session.engine(), table, found, false) {
+            Err(error) if self.will_conform(expected, &error) => return Ok(()),
+            outcome => outcome?,
+        };
         require(session, &table.name, false).await?;
         let has_rows = expected.is_copied && has_rows(session, &target).await?;
         if has_rows && expected.must_be_empty {

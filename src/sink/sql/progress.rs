@@ -82,7 +82,7 @@ impl Progress {
     }
 
     pub async fn is_installed(session: &mut dyn Session) -> Result<bool> {
-        Ok(session.describe(&TableName::new("tidemill", "repairs")).await?.is_some())
+        Ok(session.describe(&TableName::new("tidemill", "statements")).await?.is_some())
     }
 
     /// Makes the tables, unless they are there. A user who may not make them can have that done beforehand.
@@ -107,6 +107,9 @@ impl Progress {
                  shadow varchar(64) {bytewise} NOT NULL, PRIMARY KEY (incarnation, table_id)) {options};
              CREATE TABLE IF NOT EXISTS tidemill.repairs (incarnation varchar(64) {bytewise}, table_id bigint,
                  version char(40) {bytewise} NOT NULL, PRIMARY KEY (incarnation, table_id)) {options};
+             CREATE TABLE IF NOT EXISTS tidemill.statements (incarnation varchar(64) {bytewise}, table_id bigint,
+                 version char(40) {bytewise} NOT NULL, fingerprint bigint NOT NULL, is_done boolean NOT NULL,
+                 PRIMARY KEY (incarnation, table_id)) {options};
              COMMIT"
         );
         session.query(&statements).await.map(drop).map_err(|error| error.about("cannot make the schema tidemill"))
@@ -116,7 +119,7 @@ impl Progress {
         self.install(session).await?;
         let ours = self.ours(session.engine());
         self.drop_shadows(session, None, "").await?;
-        let tables = ["repairs", "copies", "progress", "changefeeds"]
+        let tables = ["statements", "repairs", "copies", "progress", "changefeeds"]
             .map(|it| format!("DELETE FROM tidemill.{it} WHERE {ours}"));
         session.run(&Script::of(tables)).await.map_err(|failure| failure.error)
     }
@@ -136,6 +139,46 @@ impl Progress {
         if let Some(shadow) = state.map(|shadow| engine.literal(shadow.map_or("", |name| &name.table))) {
             script.add(format_args!("INSERT INTO tidemill.copies VALUES ({incarnation}, {table}, {shadow})"));
         }
+    }
+
+    /// The table has gone, perhaps in mid-copy.
+    pub async fn forget_copy(&self, session: &mut dyn Session, table: TableId) -> Result<()> {
+        if self.shadow(session, table).await?.is_none() {
+            return Ok(());
+        }
+        let mut script = Script::default();
+        self.set_shadow(&mut script, session.engine(), table, None);
+        session.run(&script).await.map_err(|failure| failure.error)?;
+        self.drop_shadows(session, Some(table), "").await
+    }
+
+    /// If a writer has set out to run this change's statement: the fingerprint that it found, and whether it is known to
+    /// have run.
+    pub async fn statement(
+        &self,
+        session: &mut dyn Session,
+        table: TableId,
+        version: Version,
+    ) -> Result<Option<(u32, bool)>> {
+        let (ours, table, version) = (self.ours(session.engine()), table.0.cast_signed(), encode(version));
+        let query = format!(
+            "SELECT fingerprint, is_done FROM tidemill.statements WHERE {ours} AND table_id = {table} AND version = '{version}'"
+        );
+        let row = session.query(&query).await?.concat();
+        Ok(row.first().and_then(|it| it.parse().ok()).zip(row.get(1).map(|it| it == "1")))
+    }
+
+    /// MySQL's statements that say that it is about to run, that it has, and that it has not.
+    pub fn statement_notes(&self, engine: Engine, table: TableId, version: Version, fingerprint: u32) -> [String; 3] {
+        let (incarnation, table, version) = (engine.literal(&self.incarnation), table.0.cast_signed(), encode(version));
+        let its = format!("{} AND table_id = {table}", self.ours(engine));
+        [
+            format!(
+                "REPLACE INTO tidemill.statements VALUES ({incarnation}, {table}, '{version}', {fingerprint}, false)"
+            ),
+            format!("UPDATE tidemill.statements SET is_done = true WHERE {its}"),
+            format!("DELETE FROM tidemill.statements WHERE {its}"),
+        ]
     }
 
     /// A later writer's sorts after it, so that an earlier one can tell it from its own.

@@ -1,8 +1,6 @@
 //! The start and the end of a table's copy. An empty table is filled in place. Any other keeps its rows while a shadow
 //! is filled, and then takes the shadow's in one transaction, so that its grants, views and foreign keys stay.
 
-use std::collections::BTreeSet;
-
 use super::Sql;
 use super::progress::Claim;
 use super::session::{Engine, MAKER, MAKER_OWES_KEY, Script, Session};
@@ -21,13 +19,6 @@ pub(super) fn occupied(table: &Table) -> Error {
 }
 
 impl Sql {
-    /// The start of the transaction that writes a change to a whole table.
-    fn fenced(&self, engine: Engine, change: Change<'_>, claim: &Claim) -> Script {
-        let mut script = Script::of(["BEGIN"]);
-        self.progress.advance(&mut script, engine, claim, &BTreeSet::from([change.table().id]), change.version());
-        script
-    }
-
     /// Runs and commits it. Until the progress is seen to be ours, nothing else is done.
     async fn carry_out(
         &self,
@@ -36,22 +27,24 @@ impl Sql {
         claim: &Claim,
         work: Script,
     ) -> Result<()> {
-        for script in [self.fenced(session.engine(), change, claim), work, Script::of(["COMMIT"])] {
-            session
-                .run(&script)
-                .await
-                .map_err(|failure| failure.error.about(&format!("the copy of {}", change.table())))?;
-        }
+        let run = async {
+            self.begin_as(session, claim, change.table().id, change.version()).await?;
+            for script in [work, Script::of(["COMMIT"])] {
+                session.run(&script).await.map_err(|failure| failure.error)?;
+            }
+            Ok::<_, Error>(())
+        };
+        run.await.map_err(|error| error.about(&format!("the copy of {}", change.table())))?;
         self.renew(change.table().id);
         Ok(())
     }
 
-    async fn patient_session(&self) -> Result<Box<dyn Session>> {
+    pub(super) async fn patient_session(&self) -> Result<Box<dyn Session>> {
         let mut session = self.session().await?;
         session.relax(true).await.map(|()| session)
     }
 
-    async fn release(&self, mut session: Box<dyn Session>) -> Result<()> {
+    pub(super) async fn release(&self, mut session: Box<dyn Session>) -> Result<()> {
         session.relax(false).await.map(|()| self.keep(session))
     }
 
@@ -71,6 +64,7 @@ impl Sql {
     }
 
     pub(super) async fn begin_copy(&self, change: Change<'_>, claim: &Claim) -> Result<()> {
+        self.conform(change, claim).await?;
         let (table, target) = (change.table(), self.resolve(change.table(), true).await?);
         let (mut session, engine) = (self.patient_session().await?, target.engine);
         let earlier = self.progress.shadow(&mut *session, table.id).await?;

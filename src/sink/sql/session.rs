@@ -84,7 +84,7 @@ pub(super) trait Session: Send {
     /// The rows of a query as text, in which NULL is empty.
     async fn query(&mut self, sql: &str) -> Result<Vec<Vec<String>>>;
 
-    /// Lets its statements take as long as one on a whole table may, or no longer.
+    /// Lets its statements take as long as one on a whole table may, or no longer. The latter also frees its named locks.
     async fn relax(&mut self, is_relaxed: bool) -> Result<()>;
 
     /// The statement that grants the rights on a table, if the user lacks any. `CREATE` is the right to make it.
@@ -94,6 +94,29 @@ pub(super) trait Session: Send {
 
     /// Makes a table for these rows, and its schema. `source` is the scheme of the source's URI.
     async fn create(&mut self, table: &Table, source: &str) -> Result<()>;
+
+    /// The type that [`create`](Self::create) gives each column, with its collation.
+    async fn column_types(&mut self, table: &Table, source: &str) -> Result<Vec<String>>;
+
+    /// In MySQL, text that differs after any change to the table's definition.
+    async fn definition(&mut self, _: &TableName) -> Result<String> {
+        Ok(String::new())
+    }
+
+    /// In MySQL, the statement that gives the table the source's partitions, unless it has them.
+    async fn repartition(&mut self, _: &Table) -> Result<Option<String>> {
+        Ok(None)
+    }
+
+    /// In MySQL, takes back the settings that a replayed statement ran under.
+    async fn restore(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    /// In MySQL, ends the session with this id.
+    async fn end(&mut self, _: u64) -> Result<()> {
+        Ok(())
+    }
 
     /// Ends the sessions that have changed the rows of the progress table that meet a condition, and not committed.
     async fn evict(&mut self, condition: &str) -> Result<()>;

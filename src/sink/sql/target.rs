@@ -9,6 +9,8 @@ use super::text::Misfit;
 use crate::change::{Column, Table, TableName, Type};
 use crate::error::{Error, ErrorKind, Result};
 
+pub(super) const MISMATCH: &str = "does not match the source's table";
+
 /// What a target's catalog says of a table.
 #[derive(Default)]
 pub(super) struct Described {
@@ -26,6 +28,14 @@ pub(super) struct Described {
     pub key: KeyState,
     /// Why it cannot be written as it is.
     pub obstacle: Option<Error>,
+}
+
+impl Described {
+    /// The column with this name, or else one that differs from it only in case.
+    pub fn slot(&self, name: &str) -> Option<&Slot> {
+        let exact = self.slots.iter().find(|slot| slot.name == name);
+        exact.or_else(|| self.slots.iter().find(|slot| slot.name.to_lowercase() == name.to_lowercase()))
+    }
 }
 
 /// PostgreSQL builds an index far faster than it keeps one up, so a table of ours is filled without its primary key.
@@ -50,6 +60,9 @@ pub(super) struct Slot {
     pub wire: Option<Wire>,
     pub kind: Kind,
     pub quirk: Option<Quirk>,
+    /// In MySQL, its collation, and whether it is `AUTO_INCREMENT`.
+    pub collation: String,
+    pub is_counter: bool,
     pub is_nullable: bool,
     pub has_default: bool,
     /// The server computes it from the others.
@@ -96,7 +109,7 @@ impl Kind {
         !matches!(*self, Self::Time(digits @ ..6) | Self::Timestamp(digits @ ..6) if micros % 10_i64.pow(6 - digits) != 0)
     }
 
-    fn takes(&self, ty: &Type) -> bool {
+    pub fn takes(&self, ty: &Type) -> bool {
         let is_number = matches!(self, Self::Exact { .. } | Self::Float32 | Self::Float64);
         match (ty, self) {
             (Type::Bytes, _) => matches!(self, Self::Bytes | Self::Other),
@@ -173,7 +186,7 @@ impl Target {
     pub fn new(engine: Engine, table: &Table, found: Described, is_filtered: bool) -> Result<Self> {
         let (name, quoted) = (&table.name, engine.quote_table(&table.name));
         let mismatch = |what: String, remedy: String| {
-            Error::new(ErrorKind::Prerequisite, format!("{name} does not match the source's table: {what}"), remedy)
+            Error::new(ErrorKind::Prerequisite, format!("{name} {MISMATCH}: {what}"), remedy)
         };
         found.obstacle.map_or(Ok(()), Err)?;
         let mut slots = found.slots;

@@ -59,6 +59,33 @@ pub(crate) fn plain_literal(is_postgres: bool, value: Value<'_>) -> Option<Strin
     Some(if is_bare && !is_postgres { text } else { engine.literal(&text) })
 }
 
+/// The default that gives a new column of the SQL type `ty` this value, unless that is NULL. None if there is no such.
+pub(super) fn default_literal(engine: Engine, ty: &str, value: Value<'_>) -> Option<Option<String>> {
+    let (name, mut text) = (ty.split([' ', '(']).next().unwrap_or(ty), String::new());
+    let is_long = ["text", "blob", "json"].iter().any(|long| name.ends_with(long));
+    let kind = match (name, value) {
+        (_, Value::Null) => return Some(None),
+        _ if ty.ends_with("[]") => Kind::Array(Kind::Other.into(), if name == "box[]" { ';' } else { ',' }),
+        ("json" | "jsonb", _) => Kind::Json,
+        ("bit", _) => Kind::Bits,
+        ("decimal", _) => Kind::Exact { whole: None, scale: Some(30) },
+        (_, Value::Float32(_) | Value::Float64(_)) => Kind::Float64,
+        _ if is_long || name.ends_with("char") => Kind::Text(None),
+        _ => Kind::Exact { whole: None, scale: None },
+    };
+    let is_bare = write(engine, &kind, value, &mut text).ok()? && engine != Engine::Postgres;
+    check_text(engine, &Kind::Other, &text).ok()?;
+    // MySQL takes only an expression for these, and mangles the quotes and backslashes of a string in one.
+    Some(Some(match (is_long && engine != Engine::Postgres, is_bare) {
+        (true, true) => format!("({text})"),
+        (true, false) => {
+            format!("(CONVERT(x'{}' USING utf8mb4))", String::from_iter(text.bytes().map(|it| format!("{it:02x}"))))
+        }
+        (false, true) => text,
+        (false, false) => engine.literal(&text),
+    }))
+}
+
 #[inline]
 fn check_text<'a>(engine: Engine, kind: &Kind, text: &'a str) -> Result<&'a str, Misfit> {
     match *kind {

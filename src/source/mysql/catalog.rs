@@ -7,7 +7,8 @@ use super::column::Spec;
 use super::place;
 use super::server::{Facts, Server};
 use crate::change::{Cascade, Reaction, Table, TableId, TableName};
-use crate::client::mysql::{Record, literal, quote_name, quote_table};
+use crate::client::mysql::fault::code;
+use crate::client::mysql::{Connection, Record, literal, quote_name, quote_table};
 use crate::config::lexer::{Quoting, Token, tokens};
 use crate::error::{Error, ErrorKind, Result};
 use crate::source::TableInfo;
@@ -107,6 +108,28 @@ pub async fn name_of(server: &Server, table: TableId) -> Result<TableName> {
     name.ok_or_else(|| dropped("a table"))
 }
 
+/// The catalog hides a table that this user may not read, and a query tells that from one which is not there.
+pub async fn has(server: &Server, name: &TableName) -> Result<bool> {
+    let probe = format!(
+        "SELECT 1 FROM {} LIMIT 0; SELECT 1 FROM information_schema.TABLES WHERE TABLE_SCHEMA = {} AND TABLE_NAME = {}
+         AND TABLE_TYPE IN ('BASE TABLE', 'SYSTEM VERSIONED')",
+        quote_table(name),
+        literal(&name.schema),
+        literal(&name.table)
+    );
+    let ask = async |sql: &mut Connection| match sql.rows(&probe).await {
+        Err(fault) if fault.code.is_some_and(|it| code::NOT_THERE.contains(&it)) => Ok(false),
+        outcome => outcome.map(|rows| !rows.is_empty()),
+    };
+    server.with_sql(ask).await
+}
+
+/// What a new table of the schema gets today. Empty if the schema has gone.
+pub async fn collation(server: &Server, schema: &str) -> Result<String> {
+    let query = "SELECT DEFAULT_COLLATION_NAME FROM information_schema.SCHEMATA WHERE SCHEMA_NAME =";
+    Ok(server.one(&format!("{query} {}", literal(schema))).await?.text(0).to_owned())
+}
+
 pub fn dropped(name: impl std::fmt::Display) -> Error {
     let cause = format!("{name} was dropped meanwhile, or this user may no longer see it");
     Error::new(ErrorKind::Unavailable, cause, "GRANT SELECT on it, or leave it out of the table filter")
@@ -178,6 +201,10 @@ impl ForeignKeys {
             cascades.extend(key.map(|key| Cascade { on_delete, on_update, ..in_detail(key) }));
         }
         Ok(Self { cascades, hidden: keys.into_keys().map(|(table, _)| table).collect() })
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.cascades.is_empty()
     }
 
     /// Those that lead into the table, and those that lead on from it, however far.

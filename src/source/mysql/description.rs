@@ -3,7 +3,7 @@
 use super::catalog;
 use super::server::Server;
 use crate::change::{Column, Index, Table, TableName, Type};
-use crate::client::mysql::{Record, literal, quote_name, quote_table};
+use crate::client::mysql::{Record, literal, partitioning, quote_name, quote_table};
 use crate::error::{Error, ErrorKind, Result};
 use crate::source::scan::{Order, SortColumn};
 
@@ -80,6 +80,14 @@ fn index(parts: &[Record]) -> Index {
 pub async fn complete(server: &Server, name: &TableName) -> Result<Option<Table>> {
     let Some(mut table) = catalog::layout(server, name).await? else { return Ok(None) };
     table.indexes = index_columns(server, name).await?.chunk_by(|a, b| a.text(0) == b.text(0)).map(index).collect();
+    let options = server
+        .one(&format!("SELECT TABLE_COLLATION, CREATE_OPTIONS FROM information_schema.TABLES WHERE {}", its(name)))
+        .await?;
+    table.collation = Some(options.text(0).to_owned()).filter(|it| !it.is_empty());
+    if options.text(1).contains("partitioned") {
+        let definition = server.with_sql(async |sql| sql.definition(name).await).await?;
+        table.partitioning = partitioning(&definition).map(str::to_owned);
+    }
     let counted = format!(
         "SELECT COLUMN_NAME FROM information_schema.COLUMNS WHERE {} AND EXTRA LIKE '%auto_increment%'",
         its(name)
@@ -114,7 +122,9 @@ pub async fn order(server: &Server, table: &Table) -> Result<Option<Order>> {
     let columns = key().map(sortable).collect::<Option<_>>();
     let is_indexed = parts.chunk_by(|a, b| a.text(0) == b.text(0)).any(is_key);
     let described = server.rows(&format!("SHOW COLUMNS FROM {}", quote_table(&table.name))).await?;
-    let edition =
-        crc32fast::hash(Vec::from_iter(described.iter().map(|column| column.text(1))).join(",").as_bytes()).into();
+    let edition = crc32fast::hash(
+        Vec::from_iter(described.iter().flat_map(|column| [column.text(0), column.text(1)])).join(",").as_bytes(),
+    )
+    .into();
     Ok(columns.filter(|_| is_indexed).map(|columns| Order { is_postgres: false, columns, edition }))
 }

@@ -8,12 +8,15 @@ mod charset;
 mod column;
 mod copy;
 mod cursor;
+mod ddl;
+mod definition;
 mod description;
 mod dump;
 mod gtid;
 mod json;
 mod place;
 mod preflight;
+mod query;
 mod rows;
 mod selection;
 mod server;
@@ -25,6 +28,7 @@ mod table_map;
 mod tests;
 mod transactions;
 mod value;
+mod words;
 
 use std::sync::Arc;
 
@@ -32,8 +36,8 @@ use async_trait::async_trait;
 
 use self::server::Server;
 use super::{
-    Capture, ChangeStream, Chunks, CopyRequest, Finding, Intention, Keys, ReadRequest, Readable, Source, SourceContext,
-    TableCopy, TableInfo,
+    Capture, ChangeStream, Chunks, CopyRequest, Finding, Intention, Keys, ReadRequest, Readable, SchemaChanges, Source,
+    SourceContext, TableCopy, TableInfo,
 };
 use crate::advice::Advice;
 use crate::change::{Row, Table, TableId, TableName, Watermark};
@@ -71,6 +75,14 @@ impl Source for MySql {
 
     async fn layout(&self, table: TableId) -> Result<Option<Arc<Table>>> {
         Ok(description::complete(&self.0, &catalog::name_of(&self.0, table).await?).await?.map(Arc::new))
+    }
+
+    fn schema_changes(&self) -> SchemaChanges {
+        SchemaChanges::Logged
+    }
+
+    async fn has(&self, _: TableId, name: &TableName) -> Result<bool> {
+        catalog::has(&self.0, name).await
     }
 
     async fn head(&self) -> Result<Watermark> {

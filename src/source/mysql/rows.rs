@@ -6,12 +6,12 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use super::catalog::{self, ForeignKeys};
-use super::charset::{Charsets, Snag};
+use super::charset::{Charset, Charsets, Snag};
 use super::cursor::{Cursor, bit};
 use super::server::{Facts, Server, garbled};
 use super::table_map::{self, Flaw};
 use super::value::{Form, Values};
-use crate::change::{BlockBuilder, Op, RowBuf, Table, TableId, TableName, Value};
+use crate::change::{BlockBuilder, Op, Position, RowBuf, Table, TableId, TableName, Value};
 use crate::error::{Error, ErrorKind, RELOAD_TABLE, Result};
 
 const ENDS_STATEMENT: u64 = 1;
@@ -43,9 +43,10 @@ pub struct Rows {
     facts: Facts,
     /// The tables of the statement that is being read, by the server's passing ids.
     in_use: Vec<(u64, Arc<Mapped>)>,
-    /// By the bytes of the table map after the id. It and `keys` are dropped at any schema change.
+    /// By the bytes of the table map after the id. It is dropped at any schema change.
     known: HashMap<Box<[u8]>, Arc<Mapped>>,
-    keys: Option<ForeignKeys>,
+    /// With a position up to which they show every statement.
+    keys: Option<(ForeignKeys, Position)>,
     /// The last layout of each table, so that one which has not changed keeps its allocation.
     tables: HashMap<TableId, Arc<Table>>,
     images: Images,
@@ -89,8 +90,27 @@ impl Rows {
         Ok(Self { server, facts, in_use, known, keys, tables, images })
     }
 
-    pub fn forget_catalog(&mut self) {
-        (self.known, self.keys) = Default::default();
+    /// A statement at `position` may have changed it. Reading the foreign keys takes a look at every table, so they are
+    /// kept if they show that statement already, or if there are none and it cannot have added one.
+    pub fn forget_catalog(&mut self, position: Position, may_add_key: bool) {
+        self.known = HashMap::new();
+        self.keys.take_if(|(keys, read_at)| position > *read_at && (may_add_key || !keys.is_empty()));
+    }
+
+    pub fn forget_layout(&mut self, table: TableId) {
+        self.tables.remove(&table);
+    }
+
+    /// A statement's text, unless it is not valid in the character set of the client's `collation`.
+    pub async fn decode(&mut self, collation: Option<usize>, text: &[u8]) -> Result<Option<String>> {
+        let charsets = &mut self.images.values.charsets;
+        let charset = collation.and_then(|id| charsets.collation(id)).map_or(Charset::Utf8, |it| it.charset.clone());
+        loop {
+            match charsets.decode(&charset, text, &mut String::new()) {
+                Err(Snag::Unknown) => charsets.learn(&self.server).await?,
+                outcome => return Ok(outcome.ok().map(str::to_owned)),
+            }
+        }
     }
 
     pub fn reads(&self, name: &TableName) -> bool {
@@ -181,7 +201,8 @@ impl Rows {
         }
 
         if self.keys.is_none() {
-            self.keys = Some(ForeignKeys::load(&self.server, &self.facts).await?);
+            let head = super::place::head(&self.server).await?.position;
+            self.keys = Some((ForeignKeys::load(&self.server, &self.facts).await?, head));
         }
         let forms: Vec<_> =
             columns.iter().map(|(spec, form)| (form.clone(), !(self.facts.is_mariadb && spec.is_internal()))).collect();
@@ -189,7 +210,7 @@ impl Rows {
             columns.into_iter().zip(&forms).filter(|(_, (_, is_shown))| *is_shown).map(|((spec, _), _)| spec.column());
         let unchecked = Table::new(id, name, shown);
         let table = Table {
-            cascades: self.keys.iter().flat_map(|keys| keys.around(&unchecked.name)).collect(),
+            cascades: self.keys.iter().flat_map(|(keys, _)| keys.around(&unchecked.name)).collect(),
             ..unchecked.clone()
         };
         let table = self.tables.get(&id).filter(|known| ***known == table).cloned().unwrap_or_else(|| Arc::new(table));

@@ -8,14 +8,16 @@ use std::time::SystemTime;
 use async_trait::async_trait;
 
 use super::catalog;
+use super::ddl::{Context, Ddl};
 use super::dump::{Dump, kind};
 use super::place::{self, FILE_START, Place, Token};
+use super::query::Query;
 use super::rows::Rows;
 use super::server::{Facts, Server, garbled};
 use super::spool::{Replay, Spool};
-use super::statement::{AS_STATEMENT, Scope, Statement};
+use super::statement::{AS_STATEMENT, Statement};
 use super::transactions::{Step, Transactions};
-use crate::change::{BlockBuilder, Op, Position, TableId, Transaction, Watermark};
+use crate::change::{BlockBuilder, Op, Piece, Position, Table, TableId, Transaction, Watermark};
 use crate::client::START_OVER;
 use crate::error::{Error, ErrorKind, Result};
 use crate::source::{ChangeStream, Event};
@@ -36,6 +38,8 @@ pub struct Stream {
     changed: BTreeSet<TableId>,
     reported: BTreeSet<TableId>,
     broken: VecDeque<Event>,
+    /// When the last event's statement began, in seconds since 1970.
+    began: u32,
     /// The held events of a transaction that has committed.
     replay: Option<Replay>,
     /// XA transactions that were prepared before this read began.
@@ -63,6 +67,7 @@ impl ChangeStream for Stream {
                 None => self.dump.next().await?,
             };
             let (kind, data) = (event.header().event_type_raw(), event.data());
+            self.began = event.header().timestamp();
             match self.transactions.step(&event, &self.dump)? {
                 Step::Begin(transaction) => self.begin(transaction)?,
                 Step::Advance => self.advance(self.builder.watermark().time_micros),
@@ -97,7 +102,7 @@ impl Stream {
     pub async fn open(server: Arc<Server>, after: Watermark) -> Result<Self> {
         let facts = server.facts().await?;
         let start = place::start(&server, &facts, &after).await?;
-        let (changed, reported, broken, replay, earlier) = Default::default();
+        let (changed, reported, broken, began, replay, earlier) = Default::default();
         Ok(Self {
             rows: Rows::new(server.clone(), facts.clone()).await?,
             dump: Dump::open(&server, &start).await?,
@@ -110,6 +115,7 @@ impl Stream {
             changed,
             reported,
             broken,
+            began,
             replay,
             earlier,
         })
@@ -163,11 +169,10 @@ impl Stream {
         match kind {
             kind::TABLE_MAP => self.rows.map(data).await?,
             kind::QUERY | kind::COMPRESSED_QUERY => {
-                let statement =
-                    Statement::of_event(kind, data).ok_or_else(|| garbled("a statement that cannot be read"))?;
-                Box::pin(self.run(statement)).await?;
+                let query = Query::read(kind, data).ok_or_else(|| garbled("a statement that cannot be read"))?;
+                Box::pin(self.run(query)).await?;
             }
-            kind::LOAD => Box::pin(self.run(Statement::Breaks(vec![Scope::All], AS_STATEMENT))).await?,
+            kind::LOAD => self.break_all(AS_STATEMENT),
             _ => match self.rows.read(kind, data, &mut self.builder).await? {
                 Some(Ok(table)) => drop(self.changed.insert(table)),
                 Some(Err((table, error))) if self.reported.insert(table) => self.report(table..=table, error),
@@ -177,33 +182,64 @@ impl Stream {
         Ok(())
     }
 
-    async fn run(&mut self, statement: Statement) -> Result<()> {
-        match statement {
+    fn break_all(&mut self, what: &str) {
+        let cause = format!("any table {what}, at {} in {}", self.transaction.position, self.dump.file);
+        self.report(ALL, Error::new(ErrorKind::NeedsCopy, cause, START_OVER));
+    }
+
+    async fn run(&mut self, query: Query<'_>) -> Result<()> {
+        let (session, is_mariadb) = (query.session(), self.facts.is_mariadb);
+        if session.is_void {
+            return Ok(());
+        }
+        let exact = self.rows.decode(session.client, &query.text).await?;
+        let (schema, settings) = (query.schema.to_string(), session.assignments(is_mariadb, self.began));
+        let context = Context {
+            statement: crate::Statement { is_mariadb, schema, session: settings, ..Default::default() },
+            is_strict: session.is_strict(),
+            lowers_names: self.facts.variable("lower_case_table_names") == "1",
+        };
+        let text = exact.as_deref().map_or_else(|| String::from_utf8_lossy(&query.text), Into::into);
+        match Statement::parse(&text, exact.is_some(), session.quoting(), &context) {
             Statement::Truncate(name) if self.rows.reads(&name) => {
-                return self.builder.push(Op::Truncate, &self.rows.layout(&name).await?, None, None);
+                self.builder.push(Op::Truncate, &self.rows.layout(&name).await?, None, None)?
             }
-            Statement::Breaks(scopes, what) => {
-                let place = format!("at {} in {}", self.transaction.position, self.dump.file);
-                for scope in scopes {
-                    let (tables, error) = match scope {
-                        Scope::Table(name) => {
-                            let id = catalog::id(&self.facts, &name);
-                            (id..=id, Error::needs_copy(format!("{name} {what}, {place}")))
-                        }
-                        Scope::Schema(name) => (
-                            catalog::ids(&self.facts, &name),
-                            Error::needs_copy(format!("a table of {name} {what}, {place}")),
-                        ),
-                        Scope::All => {
-                            (ALL, Error::new(ErrorKind::NeedsCopy, format!("any table {what}, {place}"), START_OVER))
-                        }
-                    };
-                    self.report(tables, error);
+            Statement::Truncate(_) => {}
+            Statement::Breaks(what) => self.break_all(what),
+            Statement::Changes(changes) => {
+                let may_add_key = text.to_ascii_uppercase().contains("REFERENCES");
+                self.rows.forget_catalog(self.transaction.position, may_add_key);
+                for ddl in changes {
+                    self.push(ddl).await?;
                 }
             }
-            _ => {}
         }
-        self.rows.forget_catalog();
+        Ok(())
+    }
+
+    /// Adds a change for each table that it touches.
+    async fn push(&mut self, Ddl { table, others, mut change }: Ddl) -> Result<()> {
+        let names = [table.name.clone()].into_iter().chain(others);
+        let tables = Vec::from_iter(names.map(|name| (catalog::id(&self.facts, &name), name)));
+        change.tables = if tables.len() > 1 { tables[..].into() } else { Arc::default() };
+        let pieces = change.statement.iter_mut().flat_map(|statement| &mut Arc::make_mut(statement).pieces);
+        for piece in pieces.filter(|_| self.rows.reads(&table.name)) {
+            if let Piece::Inherited(collation) = piece {
+                *collation = catalog::collation(&self.server, &table.name.schema).await?;
+            }
+        }
+        let change = Some(Arc::new(change));
+        for (id, name) in tables {
+            if self.rows.reads(&name) {
+                self.rows.forget_layout(id);
+                self.builder.push(
+                    Op::Ddl,
+                    &Arc::new(Table { id, name, change: change.clone(), ..table.clone() }),
+                    None,
+                    None,
+                )?;
+            }
+        }
         Ok(())
     }
 

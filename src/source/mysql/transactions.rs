@@ -10,10 +10,11 @@ use super::cursor::Cursor;
 use super::dump::{Dump, IGNORABLE, kind};
 use super::gtid::Gtid;
 use super::place::Place;
+use super::query::Query;
 use super::rows::row_event;
 use super::server::garbled;
 use super::spool::Spool;
-use super::statement::Statement;
+use super::statement::Control;
 use crate::change::{Position, Transaction};
 use crate::error::{Error, ErrorKind, Result};
 
@@ -172,31 +173,36 @@ impl Transactions {
     }
 
     fn statement(&mut self, kind: u8, data: &[u8]) -> Result<Step> {
-        let statement = Statement::of_event(kind, data).ok_or_else(|| garbled("a statement that cannot be read"))?;
+        let query = Query::read(kind, data).ok_or_else(|| garbled("a statement that cannot be read"))?;
         let Some(open) = &mut self.open else { return Ok(Step::Nothing) };
-        match statement {
-            Statement::Begin => open.is_block = true,
-            Statement::XaStart => open.start_xa(&self.place),
-            Statement::XaEnd(xid) => open.xid = xid,
+        let Some(control) = Control::of(&query) else {
+            return if open.is_block {
+                open.pass(kind, data)
+            } else {
+                Ok(Step::Commit { with_event: true, spooled: None })
+            };
+        };
+        match control {
+            Control::Begin => open.is_block = true,
+            Control::XaStart => open.start_xa(&self.place),
+            Control::XaEnd(xid) => open.xid = xid,
             // What is rolled back stays in the log if the transaction has also changed a table that cannot roll back.
-            Statement::Savepoint(name) => open.spool.get_or_insert_with(Spool::new).mark(&name),
-            Statement::RollbackTo(name) => {
+            Control::Savepoint(name) => open.spool.get_or_insert_with(Spool::new).mark(&name),
+            Control::RollbackTo(name) => {
                 if !open.spool.as_mut().map_or(Ok(false), |spool| spool.roll_back(&name))? {
                     return Ok(Step::Stop(format!("a rollback to {name}, which is no savepoint")));
                 }
             }
-            Statement::Commit => return Ok(Step::Commit { with_event: false, spooled: open.spool.take() }),
-            Statement::Rollback => return Ok(Step::Undo),
-            Statement::XaCommit(xid) => {
+            Control::Commit => return Ok(Step::Commit { with_event: false, spooled: open.spool.take() }),
+            Control::Rollback => return Ok(Step::Undo),
+            Control::XaCommit(xid) => {
                 let commit = |(_, spool)| Step::Commit { with_event: false, spooled: Some(spool) };
                 return Ok(self.prepared.remove(&xid).map_or(Step::CommitEarlier(xid), commit));
             }
-            Statement::XaRollback(xid) => {
+            Control::XaRollback(xid) => {
                 self.prepared.remove(&xid);
                 return Ok(Step::Commit { with_event: false, spooled: None });
             }
-            _ if open.is_block => return open.pass(kind, data),
-            _ => return Ok(Step::Commit { with_event: true, spooled: None }),
         }
         Ok(Step::Nothing)
     }

@@ -150,7 +150,9 @@ impl Survey {
     }
 
     pub fn require(&self, table: TableId) -> Result<&Tree> {
-        let gone = || Error::config(format!("the table with OID {} no longer exists", table.0), "try again");
+        let gone = || {
+            Error::new(ErrorKind::Unavailable, format!("the table with OID {} no longer exists", table.0), "try again")
+        };
         self.tree(table).ok_or_else(gone)
     }
 

@@ -46,7 +46,7 @@ impl Decoder {
         Self {
             server,
             transaction: Transaction { position: after.position, commit_micros: after.time_micros, id: 0 },
-            builder: BlockBuilder::new(after),
+            builder: BlockBuilder::new(after).spaced(),
             has_changes: false,
             broken: VecDeque::new(),
             relations: HashMap::new(),

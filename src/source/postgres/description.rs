@@ -50,6 +50,7 @@ pub async fn layout(server: &Server, sql: &mut Connection, survey: &Survey, tree
     let (table, id) = (Arc::make_mut(&mut layout.table), tree.root.id.to_string());
     table.indexes = sql.query(INDEXES, &[&id]).await?;
     table.counters = sql.query::<Counter>(COUNTERS, &[&id]).await?.into_iter().map(|it| (it.name, it.next)).collect();
+    table.edition = super::edition::read(server, sql, &[table.id]).await?.remove(&table.id).map(Arc::new);
     Ok((layout, filter))
 }
 
@@ -118,16 +119,8 @@ pub async fn order(sql: &mut Connection, table: &Table) -> Outcome<Option<Order>
         ORDER BY rank";
     let columns: Vec<SortColumn> = sql.query(query, &[&table.id.0.to_string()]).await?;
     let is_key = table.has_key() && table.key_in_order().map(|(_, it)| &it.name).eq(columns.iter().map(|it| &it.name));
-    // A rewrite gives each partition a new file.
-    let query = "SELECT coalesce(pg_relation_filenode($1::oid), min(pg_relation_filenode(relid)), 0)::int8 AS file
-                 FROM pg_partition_tree($1::oid)";
-    let Stored { file } = sql.one(query, &[&table.id.0.to_string()]).await?;
-    Ok(is_key.then_some(Order { is_postgres: true, columns, edition: file }))
-}
-
-#[derive(Deserialize)]
-struct Stored {
-    file: u64,
+    let edition = table.edition.as_ref().map_or(0, |it| it.imprint.storage ^ it.imprint.definition);
+    Ok(is_key.then_some(Order { is_postgres: true, columns, edition }))
 }
 
 #[derive(Deserialize)]

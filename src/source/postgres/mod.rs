@@ -10,6 +10,7 @@ mod catalog;
 mod copy;
 mod decoder;
 mod description;
+mod edition;
 mod feedback;
 mod history;
 mod layout;
@@ -36,11 +37,11 @@ use self::catalog::{Survey, Tree};
 use self::server::Server;
 use self::slot::Slot;
 use super::{
-    Capture, ChangeStream, Chunks, CopyRequest, Finding, Intention, Keys, ReadRequest, Readable, Source, SourceContext,
-    TableCopy, TableInfo,
+    Capture, ChangeStream, Chunks, CopyRequest, Finding, Intention, Keys, ReadRequest, Readable, SchemaChanges, Source,
+    SourceContext, TableCopy, TableInfo,
 };
 use crate::advice::Advice;
-use crate::change::{Position, Row, Table, TableId, TableName, Watermark};
+use crate::change::{Edition, Imprint, Position, Row, Table, TableId, TableName, Watermark};
 use crate::client::postgres::connect::Purpose;
 use crate::client::postgres::fault::{Fault, Outcome, Step};
 use crate::client::postgres::settings::Settings;
@@ -110,6 +111,19 @@ impl Source for Postgres {
             Ok(Some(description::layout(&self.server, sql, &survey, survey.require(table)?).await?.0.table))
         })
         .await
+    }
+
+    fn schema_changes(&self) -> SchemaChanges {
+        SchemaChanges::Polled
+    }
+
+    async fn editions(&self, known: &[(TableId, Option<Imprint>)]) -> Result<Vec<(TableId, Option<Edition>)>> {
+        self.with_sql(async |sql| edition::changed(&self.server, sql, known).await).await
+    }
+
+    async fn has(&self, table: TableId, _: &TableName) -> Result<bool> {
+        self.with_sql(async |sql| Ok(Survey::take(&self.server, sql, Some(&[table])).await?.tree(table).is_some()))
+            .await
     }
 
     async fn head(&self) -> Result<Watermark> {

@@ -92,7 +92,8 @@ impl Types {
 
     fn column(&self, attribute: &Attribute, depth: usize, composites: &mut Composites) -> (Column, Shape) {
         let (ty, shape, source_type) = self.resolve(attribute.type_id, attribute.modifier, depth, composites);
-        let declared = self.declared(attribute.type_id, attribute.modifier, depth);
+        let type_id = u64::from(attribute.type_id) << 32 | u64::from(attribute.modifier.cast_unsigned());
+        let declared = Declared { type_id, ..self.declared(attribute.type_id, attribute.modifier, depth) };
         (Column { source_type: source_type.to_owned(), declared, ..Column::new(&attribute.name, ty) }, shape)
     }
 

@@ -42,7 +42,7 @@ async fn others_stream_while_a_table_is_added_and_resynced(engine: Engine) {
         target.execute("INSERT INTO b VALUES (0, 1, '')").await;
     }
     let ours = target.lines("SELECT table_name FROM information_schema.tables WHERE table_schema = 'tidemill'").await;
-    assert_eq!(ours, ["changefeeds", "copies", "progress", "repairs"]);
+    assert_eq!(ours, ["changefeeds", "copies", "progress", "repairs", "statements"]);
     runtime.shutdown().await.unwrap();
 }
 
@@ -57,21 +57,16 @@ async fn a_table_created_later_is_taken_on(engine: Engine) {
     target.execute(&wide_table("c", 2)).await;
     source.execute(&format!("{}; UPDATE a SET n = 1", wide_table("c", 3))).await;
     assert_error(&try_catch_up(&runtime).await.unwrap_err(), ErrorKind::Prerequisite, &["shop.c already has rows"]);
-    assert_eq!(runtime.status(FEED).unwrap().state, State::Warning);
+    // A table that comes through the log cannot be left behind.
+    let state = if source.is_postgres() { State::Warning } else { State::Failed };
+    assert_eq!(runtime.status(FEED).unwrap().state, state);
     runtime.resync(FEED, ["shop.a"]).await.unwrap();
     target.execute("DELETE FROM c").await;
+    runtime.resume(FEED).await.unwrap();
     eventually("it tries again", async || try_catch_up(&runtime).await.ok()).await;
     assert_same(&source, &target, &["a", "b", "c"]).await;
 
     source.execute(&format!("UPDATE b SET n = 5; DROP TABLE b; {}", wide_table("b", 7))).await;
-    if !source.is_postgres() {
-        assert_error(
-            &runtime.ended(FEED).await.unwrap_err(),
-            ErrorKind::NeedsCopy,
-            &["shop.b was dropped", "--resync"],
-        );
-        runtime.resync(FEED, ["shop.b"]).await.unwrap();
-    }
     try_catch_up(&runtime).await.unwrap();
     assert_same(&source, &target, &["b"]).await;
     runtime.shutdown().await.unwrap();

@@ -15,7 +15,7 @@ on_both!(
     xa_rows_arrive_at_their_commit_or_never,
     a_large_compressed_transaction_resumes_from_its_start,
     a_session_that_logs_less_is_understood_or_stops_the_table,
-    statements_that_move_rows_stop_only_their_tables,
+    statements_reach_only_their_own_tables,
 );
 
 fn inserts(ids: &[i32]) -> Vec<String> {
@@ -151,7 +151,7 @@ async fn a_session_that_logs_less_is_understood_or_stops_the_table(flavor: Flavo
     }
 }
 
-async fn statements_that_move_rows_stop_only_their_tables(flavor: Flavor) {
+async fn statements_reach_only_their_own_tables(flavor: Flavor) {
     let server = Server::start(flavor, &[]).await;
     server
         .execute(&format!("{TABLE}; CREATE TABLE u LIKE t; CREATE DATABASE other; CREATE TABLE other.t LIKE t"))
@@ -169,14 +169,16 @@ async fn statements_that_move_rows_stop_only_their_tables(flavor: Flavor) {
                 INSERT INTO t VALUES (1, 1); ALTER TABLE t DROP v, ADD w text; INSERT INTO t VALUES (2, 'two')";
     server.execute(work).await;
     let mut seen = Vec::new();
-    while seen.len() < 2 {
+    while seen.len() < 3 {
         let batch = batches.next().await.unwrap().unwrap();
         seen.extend(batch.changes().map(crate::postgres::reader::line));
         batch.ack();
     }
-    assert_eq!(seen, ["insert t (*id=1 v=1)", "insert t (*id=2 w='two')"]);
-    assert_error(&runtime.ended("u").await.unwrap_err(), ErrorKind::NeedsCopy, &["shop.u was renamed"]);
-    assert_error(&runtime.ended("other").await.unwrap_err(), ErrorKind::NeedsCopy, &["a table of other was dropped"]);
+    assert_eq!(seen, ["insert t (*id=1 v=1)", "ddl t", "insert t (*id=2 w='two')"]);
+    for id in ["u", "other"] {
+        runtime.caught_up(id).await.unwrap();
+        assert_eq!(runtime.faults(id), []);
+    }
     runtime.shutdown().await.unwrap();
 }
 

@@ -132,7 +132,7 @@ async fn every_type_is_decoded_as_select_gives_it(flavor: Flavor) {
     }
     for change in changes(&events) {
         let mut layout = tidemill::Table::clone(&tap.source.layout(change.table().id).await.unwrap().unwrap());
-        (layout.indexes, layout.counters) = Default::default();
+        (layout.indexes, layout.counters, layout.collation) = Default::default();
         assert_eq!(*change.table(), layout);
     }
 }

@@ -2,6 +2,8 @@
 
 mod applying;
 mod bulk;
+mod contents;
+mod designer;
 mod fencing;
 mod refusals;
 mod types;

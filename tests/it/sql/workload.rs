@@ -1,5 +1,5 @@
 //! A seeded random workload on each pair of engines, while the process is killed, spans move and split, and connections
-//! are cut. The target ends equal to the source.
+//! are cut, with schema changes and without. The target ends equal to the source.
 
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -10,18 +10,28 @@ use serde_json::json;
 use tidemill::{Changefeed, Destination, MoveOutcome, NodeId, Ordering, Runtime, Snapshot};
 use tokio::process::Command;
 
+use super::designer::Designer;
 use super::{Db, Engine, FEED, cases, try_catch_up};
 use crate::support::PATIENCE;
 use crate::support::process::Process;
 use crate::support::proxy::{Proxy, listener};
 
-cases!(run:
+cases!(plain:
     postgres_to_postgres(Postgres, Postgres),
     from_postgres_on_mysql(Postgres, MySql),
     on_mysql_to_postgres(MySql, Postgres),
     on_mysql_to_mysql(MySql, MySql),
     mariadb_to_mariadb(MariaDb, MariaDb),
 );
+
+mod with_schema_changes {
+    super::cases!(super::redesigned:
+        postgres_to_postgres(Postgres, Postgres),
+        from_postgres_on_mysql(Postgres, MySql),
+        on_mysql_to_postgres(MySql, Postgres),
+        on_mysql_to_mysql(MySql, MySql),
+    );
+}
 
 const KILLS: usize = 4;
 const TABLES: [&str; 4] = ["wide", "pairs", "seats", "bag"];
@@ -65,7 +75,8 @@ fn step(random: &mut Rng, is_postgres: bool, fresh: u32) -> String {
     let (old, seats) = (fresh - random.u32(..fresh.min(150)), [random.u32(..10), random.u32(10..20)]);
     match random.u8(..12) {
         0..=2 => format!(
-            "INSERT INTO wide VALUES ({fresh}, {})",
+            "INSERT INTO wide (id, {}) VALUES ({fresh}, {})",
+            Vec::from_iter((0..COLUMNS.len()).map(|index| format!("c{index}"))).join(","),
             Vec::from_iter(COLUMNS.iter().map(|it| value(random, it))).join(",")
         ),
         3 | 4 => {
@@ -79,7 +90,7 @@ fn step(random: &mut Rng, is_postgres: bool, fresh: u32) -> String {
             "UPDATE wide SET id = -id WHERE id BETWEEN {old} AND {old} + 5; DELETE FROM wide WHERE id BETWEEN {old} + 6 AND {old} + 9"
         ),
         6 => format!(
-            "INSERT INTO pairs VALUES ({fresh}, 'a', 0), ({fresh}, 'b', 0); UPDATE pairs SET v = v + 1 WHERE a > {old} + 100"
+            "INSERT INTO pairs (a, b, v) VALUES ({fresh}, 'a', 0), ({fresh}, 'b', 0); UPDATE pairs SET v = v + 1 WHERE a > {old} + 100"
         ),
         7 => format!(
             "UPDATE pairs SET b = CONCAT(b, 'x') WHERE a BETWEEN {old} AND {old} + 9; DELETE FROM pairs WHERE a = {old} + 10"
@@ -91,53 +102,16 @@ fn step(random: &mut Rng, is_postgres: bool, fresh: u32) -> String {
             )
         }
         9 => format!(
-            "INSERT INTO bag VALUES ({0}, NULL), ({0}, NULL); UPDATE bag SET b = 'seen' WHERE a = {1}",
+            "INSERT INTO bag (a, b) VALUES ({0}, NULL), ({0}, NULL); UPDATE bag SET b = 'seen' WHERE a = {1}",
             seats[0],
             random.u32(..40)
         ),
         10 if is_postgres => format!("DELETE FROM bag WHERE ctid = (SELECT min(ctid) FROM bag WHERE a = {})", seats[0]),
         10 => format!("DELETE FROM bag WHERE a = {} LIMIT 1", seats[0]),
         _ => format!(
-            "SAVEPOINT s; DELETE FROM pairs WHERE a > {old}; INSERT INTO bag VALUES (-1, 'undone'); ROLLBACK TO SAVEPOINT s"
+            "SAVEPOINT s; DELETE FROM pairs WHERE a > {old}; INSERT INTO bag (a, b) VALUES (-1, 'undone'); ROLLBACK TO SAVEPOINT s"
         ),
     }
-}
-
-/// A value in a form that is the same on either engine.
-fn canonical(text: &str) -> String {
-    let text = text.strip_suffix("+00").unwrap_or(text);
-    match text {
-        "t" | "f" => u8::from(text == "t").to_string(),
-        _ if text.starts_with('{') => text.parse::<serde_json::Value>().unwrap().to_string(),
-        _ if text.contains('e') && text.len() < 40 && text.parse::<f64>().is_ok() => {
-            format!("{:e}", text.parse::<f64>().unwrap())
-        }
-        _ if text.contains('.') && !text.contains(char::is_alphabetic) => {
-            text.trim_end_matches('0').trim_end_matches('.').to_owned()
-        }
-        _ => text.to_owned(),
-    }
-}
-
-async fn contents(db: &Db, table: &str) -> Vec<Vec<String>> {
-    let column = |(index, (ty, ..)): (usize, &Kind)| match *ty {
-        "bytea" if db.is_postgres() => format!("convert_from(c{index}, 'UTF8')"),
-        "text" => format!("CONCAT('#', COALESCE(c{index}, '<null>'))"),
-        _ => format!("c{index}"),
-    };
-    let columns = if table == "wide" {
-        format!("id, {}", Vec::from_iter(COLUMNS.iter().enumerate().map(column)).join(","))
-    } else {
-        "*".into()
-    };
-    let mut rows = db.rows(&format!("SELECT {columns} FROM {table}")).await;
-    for (index, value) in rows.iter_mut().flat_map(|row| row.iter_mut().enumerate()) {
-        let is_double = table == "wide" && index > 0 && COLUMNS[index - 1].0 == "float8";
-        *value =
-            value.parse::<f64>().ok().filter(|_| is_double).map_or_else(|| canonical(value), |it| format!("{it:e}"));
-    }
-    rows.sort();
-    rows
 }
 
 /// Each connection lasts a random while.
@@ -156,7 +130,16 @@ const HOST: &str = "TIDEMILL_TEST_HOST";
 /// The source, the sink and the folder.
 type Part = (String, String, PathBuf);
 
-async fn run(from: Engine, to: Engine) {
+async fn plain(from: Engine, to: Engine) {
+    run(from, to, None).await;
+}
+
+async fn redesigned(from: Engine, to: Engine) {
+    let seed = std::env::var("TIDEMILL_TEST_SEED").map_or(3, |seed| seed.parse().unwrap());
+    run(from, to, Some(Designer::new(&TABLES, from == Engine::Postgres, seed))).await;
+}
+
+async fn run(from: Engine, to: Engine, mut designer: Option<Designer>) {
     if let Ok(part) = std::env::var(HOST) {
         return shuffle(serde_json::from_str(&part).unwrap()).await;
     }
@@ -189,27 +172,34 @@ async fn run(from: Engine, to: Engine) {
                 fresh.by_ref().take(random.usize(1..8)).map(|fresh| step(&mut random, source.is_postgres(), fresh)),
             );
             sql.rows(&format!("BEGIN; {}; COMMIT", steps.join(";"))).await;
+            if let Some(designer) = &mut designer {
+                sql.rows(&if random.u8(..25) == 0 { designer.change() } else { designer.write(fresh.start) }).await;
+            }
             // It sets the rate, and waits for nothing.
             tokio::time::sleep(Duration::from_millis(10)).await;
         }
     };
+    let count = |output: &str| ["Move", "Split", "Merge"].map(|kind| output.matches(&format!("done: {kind}")).count());
     let kill = async {
-        let (mut output, mut random) = (String::new(), Rng::with_seed(2));
-        for _ in 0..KILLS {
+        let (mut output, mut random, mut kills) = (String::new(), Rng::with_seed(2), 0);
+        while kills < KILLS || count(&output).contains(&0) {
+            kills += 1;
+            assert!(kills < 4 * KILLS, "not every kind of move was made: {output}");
             let mut command = Command::new(std::env::current_exe().unwrap());
             command.args(["--exact", "sql::workload::postgres_to_postgres", "--ignored", "--nocapture", "--quiet"]);
             command.env(HOST, json!(part).to_string());
             let mut process = Process::start(command);
-            process.line("done: Split").await;
+            // Once lost connections have made its nodes cool down, it splits nothing more.
+            tokio::time::timeout(Duration::from_secs(8), process.line("done: Split")).await.ok();
             tokio::time::sleep(Duration::from_millis(random.u64(..2_500))).await;
             let killed = process.signal(libc::SIGKILL).await;
             assert_eq!(killed.status.code(), None, "it ended by itself: {}", killed.stderr);
             output += &killed.stdout;
         }
         is_calm.store(true, Relaxed);
-        output
+        (count(&output), kills)
     };
-    let ((), output) = tokio::join!(write, kill);
+    let ((), ([moves, splits, merges], kills)) = tokio::join!(write, kill);
     let runtime = host(part).await;
     // The question itself may be cut off.
     while let Err(error) = try_catch_up(&runtime).await {
@@ -217,18 +207,17 @@ async fn run(from: Engine, to: Engine) {
     }
     runtime.shutdown().await.ok();
 
-    let mut rows = 0;
-    for table in TABLES {
-        let (expected, found) = (contents(&source, table).await, contents(&target, table).await);
-        assert_eq!((found.iter().zip(&expected).find(|(a, b)| a != b), found.len()), (None, expected.len()), "{table}");
-        rows += expected.len();
+    let (expected, found) = (source.contents().await, target.contents().await);
+    assert_eq!(Vec::from_iter(found.keys()), Vec::from_iter(expected.keys()));
+    for ((table, expected), found) in expected.iter().zip(found.values()) {
+        assert_eq!((found.iter().zip(expected).find(|(a, b)| a != b), found.len()), (None, expected.len()), "{table}");
     }
-    let [moves, splits, merges] =
-        ["Move", "Split", "Merge"].map(|kind| output.matches(&format!("done: {kind}")).count());
+    let (rows, changes) = (expected.values().map(|rows| rows.len() - 1).sum::<usize>(), designer.map(|it| it.changes));
     println!(
-        "{from:?} to {to:?}: {KILLS} kills, {moves} moves, {splits} splits and {merges} merges; {rows} rows equal"
+        "{from:?} to {to:?}: {kills} kills, {moves} moves, {splits} splits and {merges} merges, {} schema changes; {rows} rows equal",
+        changes.unwrap_or(0)
     );
-    assert!(moves > 0 && merges > 0 && rows > 200);
+    assert!(rows > 200 && changes.is_none_or(|count| count > 5));
 }
 
 async fn host((source, sink, folder): Part) -> Runtime {
