@@ -90,8 +90,8 @@ pub fn measure(source: &Server, target: Option<&Server>, workload: Workload, opt
     Ok(())
 }
 
-/// It starts with no data directory, and with no table in the target.
-fn tidemill(source: &Server, target: Option<&Server>, name: &str) -> Command {
+/// It runs until it has caught up, on the data directory of that name.
+pub fn tidemill(source: &Server, target: Option<&Server>, name: &str) -> Command {
     let sink = target.map_or("blackhole://?protocol=debezium".to_owned(), Server::uri_for_tidemill);
     let mut command = Command::new(env!("CARGO_BIN_EXE_tidemill"));
     command.args(["run", "--source-uri", &source.uri_for_tidemill(), "--sink-uri", &sink, "--until-caught-up"]);

@@ -17,6 +17,7 @@ mod native;
 mod process;
 mod replication;
 mod report;
+mod schemas;
 mod server;
 mod topic;
 mod workload;
@@ -58,6 +59,10 @@ enum Part {
     PostgresCopy,
     /// The same, from MySQL into another
     MysqlCopy,
+    /// Many tables that are created, altered and written, into another PostgreSQL
+    PostgresSchemas,
+    /// The same, from MySQL into another
+    MysqlSchemas,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -70,11 +75,9 @@ impl Part {
     /// The backlog of each of its trials. A trial is what is measured on one set of servers.
     fn trials(self, options: &Options) -> Vec<Backlog> {
         match self {
-            Self::W1 | Self::Latency | Self::Moves | Self::Copy | Self::PostgresCopy | Self::MysqlCopy => {
-                vec![Backlog::W1]
-            }
             Self::W2 => vec![Backlog::W2],
             Self::Kafka | Self::Mysql | Self::PostgresToPostgres | Self::MysqlToMysql => options.backlogs.clone(),
+            _ => vec![Backlog::W1],
         }
     }
 }
@@ -143,6 +146,7 @@ fn measure(part: Part, backlog: Backlog, options: &Options) -> Result {
         }
         Part::Copy => copy::measure(&server, None, workload, options),
         Part::PostgresCopy | Part::MysqlCopy => copy::measure(&server, Some(&Server::target()?), workload, options),
+        Part::PostgresSchemas | Part::MysqlSchemas => schemas::measure(&server, &Server::target()?, options),
         Part::Moves => moves::measure(&server, options),
         Part::Latency => latency::measure(&server, options),
     }
@@ -150,12 +154,13 @@ fn measure(part: Part, backlog: Backlog, options: &Options) -> Result {
 
 fn serve(part: Part, backlog: Backlog) -> Result {
     let script = format!("{HERE}/with-server");
-    let engine = matches!(part, Part::Mysql | Part::MysqlToMysql | Part::MysqlCopy).then_some("--mysql");
+    let engine =
+        matches!(part, Part::Mysql | Part::MysqlToMysql | Part::MysqlCopy | Part::MysqlSchemas).then_some("--mysql");
     let mut command = Command::new(&script);
     command.args(engine).args((backlog == Backlog::W2).then_some("--sysbench"));
     command.args(matches!(part, Part::Moves | Part::Kafka).then_some("--kafka"));
     command.args((part == Part::MysqlCopy).then_some("--mysql-clients"));
-    if matches!(part, Part::PostgresToPostgres | Part::MysqlToMysql | Part::PostgresCopy | Part::MysqlCopy) {
+    if !matches!(part, Part::W1 | Part::W2 | Part::Latency | Part::Moves | Part::Kafka | Part::Mysql | Part::Copy) {
         command.arg(&script).args(engine).arg("--target");
     }
     command.arg(std::env::current_exe()?).args(["--served", &name(part), "--served-backlog", &name(backlog)]);
