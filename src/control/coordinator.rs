@@ -202,7 +202,7 @@ impl Hub {
                 let source_fault = || self.sources.borrow().get(&record.source)?.fault();
                 status.error = run.fault().or_else(source_fault);
                 status.state = if status.error.is_some() { State::Warning } else { State::Normal };
-                status.changes_delivered = run.report.delivered + run.copies.rows_in_run;
+                status.changes_delivered = run.delivered();
                 status.blocked_by = run.copies.blocker(&record).or(run.report.blocked_by.clone());
             }
             (None, Intent::Failed(error) | Intent::Forfeited(error)) => {

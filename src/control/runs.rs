@@ -54,6 +54,7 @@ pub(super) struct Run {
     pub tried: Option<Time>,
     pub horizon_since: Option<Time>,
     pub keeps_tables: bool,
+    delivered_before: u64,
     /// Each table's index in the record.
     pub places: BTreeMap<TableId, usize>,
     /// The tables that are to be copied again, each once the checkpoint is there.
@@ -74,6 +75,10 @@ impl Run {
         let known = self.ending.as_ref().and_then(Intent::error).or(self.report.fault.as_ref());
         let known = known.or(self.copies.troubles.values().next()).or(self.setback.as_ref());
         known.cloned().or_else(|| (self.silent_ticks > SILENT_TICKS).then(silent))
+    }
+
+    pub fn delivered(&self) -> u64 {
+        self.delivered_before + self.report.delivered + self.copies.rows_in_run
     }
 
     pub fn progress(&self) -> Progress {
@@ -193,6 +198,7 @@ impl Hub {
         let (ending, turn, silent_ticks, parked, is_restarting, tended, setback, life, epochs) = Default::default();
         let (tried, horizon_since, asking) = Default::default();
         let run = Run {
+            delivered_before: source.carried.borrow_mut().remove(&record.incarnation).unwrap_or(0),
             record,
             report,
             ending,
@@ -348,8 +354,12 @@ impl Hub {
             // Its hold on history goes before anyone who waits for its end can end the process.
             let _ = self.checkpoint(&source).await;
         }
-        let goes_on =
-            self.runs.borrow_mut().remove(&id).is_some_and(|run| run.is_restarting && run.report.horizon.is_some());
+        let Some(run) = self.runs.borrow_mut().remove(&id) else { return };
+        let goes_on = run.is_restarting && run.report.horizon.is_some();
+        if run.is_restarting && run.tended == Some(Time::MAX) {
+            source.carried.borrow_mut().insert(record.incarnation, run.delivered());
+        }
+        drop(run);
         self.services().board.spans.remove(&id);
         self.publish(&id);
         if !goes_on {

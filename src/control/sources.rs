@@ -38,6 +38,8 @@ pub(super) struct SourceState {
     pub newcomers: RefCell<BTreeMap<u64, BTreeMap<TableId, Newcomer>>>,
     /// The new tables whose creation a changefeed passes by, by incarnation.
     pub refused: RefCell<BTreeMap<u64, Vec<TableId>>>,
+    /// The changes delivered by each changefeed's earlier runs, while one gives way to the next unasked.
+    pub carried: RefCell<BTreeMap<u64, u64>>,
     /// The tables whose edition is not the sink's, by incarnation.
     pub sightings: RefCell<BTreeMap<u64, BTreeMap<TableId, Sighting>>>,
     /// Held for every change to the records of its tables' schemas.
@@ -62,7 +64,7 @@ impl Hub {
         let mut sources = self.sources.borrow_mut();
         let state = sources.entry(id).or_insert_with(|| {
             let (turn, handle, reader, rounds, fault, audits, retained, newcomers, reserved) = Default::default();
-            let (refused, sightings, schema_turn) = Default::default();
+            let (refused, carried, sightings, schema_turn) = Default::default();
             let state = Rc::new(SourceState {
                 id,
                 turn,
@@ -74,6 +76,7 @@ impl Hub {
                 retained,
                 newcomers,
                 refused,
+                carried,
                 sightings,
                 schema_turn,
                 reserved,

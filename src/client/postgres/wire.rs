@@ -2,6 +2,7 @@
 //!
 //! Every wait has a deadline. A connection whose call was dropped or failed halfway is never idle again.
 
+use std::collections::HashMap;
 use std::fmt::Display;
 use std::io;
 use std::sync::Arc;
@@ -21,6 +22,10 @@ use super::fault::{Fault, Outcome, Step, garbled, lost};
 use super::settings::Settings;
 use crate::error::{Error, Result};
 
+/// A query whose parameters have no more bytes than this is prepared. Its plan is made anew after so many uses, since the
+/// catalog may have grown.
+const SHORT_PARAMETERS: usize = 160;
+const PLAN_USES: u32 = 300;
 /// Longer than the session's `statement_timeout`, so that a live server speaks first.
 const ANSWER_DEADLINE: Duration = Duration::from_secs(35);
 const GOODBYE_DEADLINE: Duration = Duration::from_secs(2);
@@ -173,6 +178,9 @@ pub struct Connection {
     pub settings: Arc<Settings>,
     /// No statement is running and no transaction is open.
     idle: bool,
+    /// The number in each prepared query's name, and how often it has run.
+    prepared: HashMap<String, (u64, u32)>,
+    last_prepared: u64,
 }
 
 /// One result row's values, as text.
@@ -202,7 +210,8 @@ impl Connection {
         let (read, write) = tokio::io::split(transport);
         let inbox =
             Inbox { socket: read, buffer: BytesMut::new(), lent: 0, allocated: 0, tcp, patience: ANSWER_DEADLINE };
-        Self { inbox, outbox: Outbox { socket: write }, facts: Facts::default(), settings, idle: false }
+        let (facts, idle, prepared, last_prepared) = Default::default();
+        Self { inbox, outbox: Outbox { socket: write }, facts, settings, idle, prepared, last_prepared }
     }
 
     /// Whether it can take a statement. A server speaks unasked only to say goodbye.
@@ -238,13 +247,42 @@ impl Connection {
     /// Runs a SELECT and reads its rows by column name. They travel as JSON, in which an `oid` is a string: cast
     /// one to `int8`.
     pub async fn query<T: DeserializeOwned>(&mut self, sql: &str, parameters: &[&str]) -> Outcome<Vec<T>> {
-        let mut rows = Vec::new();
-        self.each(Step::Query, &format!("SELECT to_json(result) FROM ({sql}) result"), parameters, |mut values| {
+        let (sql, mut rows) = (format!("SELECT to_json(result) FROM ({sql}) result"), Vec::new());
+        let row = |mut values: Values<'_>| {
             rows.push(from_json(&String::from_utf8_lossy(values.next().flatten().unwrap_or_default()))?);
             Ok(())
-        })
-        .await?;
+        };
+        // Planning is most of the work of a query about one table, and a plan for one would not suit many.
+        match parameters.iter().map(|text| text.len()).sum() {
+            1..=SHORT_PARAMETERS => self.each_prepared(sql, parameters, row).await?,
+            _ => self.each(Step::Query, &sql, parameters, row).await?,
+        }
         Ok(rows)
+    }
+
+    async fn each_prepared(
+        &mut self,
+        sql: String,
+        parameters: &[&str],
+        row: impl FnMut(Values<'_>) -> Result<()>,
+    ) -> Outcome<()> {
+        let (number, uses) = self.prepared.remove(&sql).unwrap_or_else(|| {
+            self.last_prepared += 1;
+            (self.last_prepared, 0)
+        });
+        let name = format!("tidemill_{number}");
+        let write = |out: &mut BytesMut| {
+            if uses == 0 {
+                frontend::close(b'S', &name, out)?;
+                frontend::parse(&name, &sql, [], out)?;
+            }
+            execution(&name, TEXT, parameters.iter().map(|text| text.as_bytes()), out)
+        };
+        self.idle = false;
+        self.outbox.send(write).await?;
+        let outcome = self.results(Step::Query, row).await;
+        self.prepared.insert(sql, (number, if outcome.is_ok() { (uses + 1) % PLAN_USES } else { 0 }));
+        outcome
     }
 
     /// As [`query`](Self::query), for a SELECT that gives one row.
@@ -301,12 +339,21 @@ pub fn statement<'a>(
     parameters: impl Iterator<Item = &'a [u8]>,
     out: &mut BytesMut,
 ) -> io::Result<()> {
+    frontend::parse("", sql, [], out)?;
+    execution("", format, parameters, out)
+}
+
+fn execution<'a>(
+    name: &str,
+    format: i16,
+    parameters: impl Iterator<Item = &'a [u8]>,
+    out: &mut BytesMut,
+) -> io::Result<()> {
     let write = |bytes: &[u8], out: &mut BytesMut| {
         out.extend_from_slice(bytes);
         Ok(IsNull::No)
     };
-    frontend::parse("", sql, [], out)?;
-    frontend::bind("", "", [format], parameters, write, [], out).map_err(|_| io::ErrorKind::InvalidInput)?;
+    frontend::bind("", name, [format], parameters, write, [], out).map_err(|_| io::ErrorKind::InvalidInput)?;
     frontend::execute("", 0, out)?;
     frontend::sync(out);
     Ok(())

@@ -167,7 +167,8 @@ const DESCRIPTION: &str = "
     SELECT relkind AS kind, relpersistence = 'p' AS is_logged, relkind = 'r' AND relhassubclass AS has_heirs,
            obj_description(c.oid, 'pg_class') AS comment,
            (SELECT conname FROM pg_constraint k WHERE conrelid = c.oid AND contype = 'p' AND pg_has_role(relowner, 'USAGE')
-              AND NOT EXISTS (SELECT FROM pg_depend WHERE refobjid IN (k.oid, conindid) AND deptype = 'n')
+              AND NOT EXISTS (SELECT FROM pg_depend WHERE refobjid IN (k.oid, conindid) AND deptype = 'n'
+                              AND refclassid IN ('pg_constraint'::regclass, 'pg_class'::regclass))
               AND NOT EXISTS (SELECT FROM pg_publication)) AS removable_key,
            ARRAY(SELECT json_build_object(
                      'name', attname, 'declared', format_type(atttypid, atttypmod), 'is_nullable', NOT attnotnull,

@@ -133,7 +133,9 @@ pub async fn audit(server: &Server, captures: &[Capture]) -> Outcome<Vec<Finding
             publication::unpublish(server, sql, &[tree.root.id]).await;
         }
         let wanted: HashSet<u32> = tables.into_iter().filter_map(oid).collect();
-        let unwanted: Vec<u32> = publication.members.iter().copied().filter(|id| !wanted.contains(id)).collect();
+        let query = "SELECT prrelid::int8 AS id FROM pg_publication_rel WHERE prpubid = $1";
+        let members: Vec<Member> = sql.query(query, &[&publication.id.to_string()]).await?;
+        let unwanted: Vec<u32> = members.iter().map(|it| it.id).filter(|id| !wanted.contains(id)).collect();
         publication::unpublish(server, sql, &unwanted).await;
     }
     Ok(findings)
@@ -170,4 +172,9 @@ async fn judge(sql: &mut Connection, survey: &Survey, tree: &Tree, old: Option<S
         }
     }
     Ok(Ok((new != old).then_some(new)))
+}
+
+#[derive(Deserialize)]
+struct Member {
+    id: u32,
 }

@@ -26,8 +26,6 @@ pub struct Publication {
     pub all_operations: bool,
     pub via_root: bool,
     sends_generated: bool,
-    /// The tables that it names.
-    pub members: Vec<u32>,
 }
 
 /// A table, or a partition at any level.
@@ -95,8 +93,7 @@ impl Survey {
         let query = "
             SELECT oid::int8 AS id, xmin::text::int8 AS altered_by, pubowner::int8 AS owner, puballtables AS all_tables,
                    pubinsert AND pubupdate AND pubdelete AND pubtruncate AS all_operations, pubviaroot AS via_root,
-                   to_jsonb(p) @> '{\"pubgencols\": \"s\"}' AS sends_generated,
-                   ARRAY(SELECT prrelid::int8 FROM pg_publication_rel WHERE prpubid = p.oid) AS members
+                   to_jsonb(p) @> '{\"pubgencols\": \"s\"}' AS sends_generated
             FROM pg_publication p WHERE pubname = $1";
         let publication: Option<Publication> = sql.query(query, &[&publication_name]).await?.pop();
         // From version 18 a generated column can be sent, and an UPDATE fails if the identity has one that is not.
