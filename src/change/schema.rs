@@ -28,6 +28,8 @@ pub struct SchemaChange {
     pub may_gain_key: bool,
     /// It leaves alone a table or a column that is as it should be already.
     pub is_conditional: bool,
+    /// The foreign keys by which earlier changes were said to cascade may have shown it already.
+    pub unsettles_cascades: bool,
     /// What becomes of the rows.
     pub rows: RowEffect,
     /// The statement, if the source logs one and no column selector applies.
@@ -159,6 +161,8 @@ pub struct Statement {
     pub(crate) needs_partitions: bool,
     /// Running it twice does more than running it once, and the definitions may not show whether it has run.
     pub(crate) swaps_rows: bool,
+    /// The columns that it gives an expression.
+    pub(crate) derived: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -166,7 +170,7 @@ pub(crate) enum Piece {
     Text(String),
     Table(TableName),
     Schema(String),
-    /// A clause about the index or constraint with this name, which a target may not have.
+    /// A clause about an `INDEX`, `FOREIGN KEY` or `CONSTRAINT`, given as that word and its name. A target may lack it.
     About(String, String),
     /// A clause that only says how the server is to go about its work.
     Hint(String),
@@ -250,7 +254,8 @@ impl SchemaChange {
             ColumnChange::Retype(name, column) => format!("ALTER COLUMN {} TYPE {}", quoted(name), ty(column)),
         };
         let renames = self.renames.iter().map(|(_, new)| format!("RENAME TO {}", full(new)));
-        let clauses = Vec::from_iter(self.columns.iter().map(clause).chain(renames)).join(", ");
+        let indexes = self.dropped_indexes.iter().map(|index| format!("DROP CONSTRAINT {}", quoted(index)));
+        let clauses = Vec::from_iter(indexes.chain(self.columns.iter().map(clause)).chain(renames)).join(", ");
         let name = full(self.renames.first().map_or(table, |(old, _)| old));
         match self.kind {
             SchemaChangeKind::Create => format!("CREATE TABLE {name}"),
@@ -287,6 +292,8 @@ pub struct Edition {
     pub highest_dropped: u16,
     /// Whether its changes have their columns in that order, whenever they were made.
     pub is_ordered: bool,
+    /// The name of each unique index, with a digest of what it keeps apart.
+    pub unique: Vec<(String, i64)>,
     /// What tells it from other editions.
     pub imprint: Imprint,
 }
@@ -303,6 +310,8 @@ pub struct Numbered {
     /// Its value in the rows that are older than it, unless they have been rewritten.
     #[serde(skip)]
     pub missing: Constant,
+    /// Digests of what its values rest on, such as each label of an enum. If one goes, old rows may read otherwise.
+    pub innards: Vec<i64>,
 }
 
 /// Two digests. If both change, the rows may have been given other values.
@@ -310,6 +319,6 @@ pub struct Numbered {
 pub struct Imprint {
     /// It changes whenever the rows are written anew.
     pub storage: u64,
-    /// It changes whenever the name, the key or a column is touched.
+    /// It changes whenever the name, a unique index or a column is touched.
     pub definition: u64,
 }

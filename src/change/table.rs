@@ -56,6 +56,9 @@ pub struct Table {
     /// The columns that number new rows, each with the number that comes next. Only a copy's layout has them.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub counters: Vec<(String, u64)>,
+    /// From a source that has editions, the digests of the unique indexes that it had when the layout was made.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub uniqueness: Option<Vec<i64>>,
     /// In MySQL, the collation that its new columns get. Only a copy's layout has it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub collation: Option<String>,
@@ -115,9 +118,23 @@ pub enum Reaction {
 impl Table {
     /// A table with these columns.
     pub fn new(id: TableId, name: TableName, columns: impl IntoIterator<Item = Column>) -> Self {
-        let (routed_from, cascades, indexes, counters, collation, partitioning, edition, change) = Default::default();
+        let (routed_from, cascades, indexes, counters, uniqueness, collation, partitioning, edition, change) =
+            Default::default();
         let columns = columns.into_iter().collect();
-        Self { id, name, columns, routed_from, cascades, indexes, counters, collation, partitioning, edition, change }
+        Self {
+            id,
+            name,
+            columns,
+            routed_from,
+            cascades,
+            indexes,
+            counters,
+            uniqueness,
+            collation,
+            partitioning,
+            edition,
+            change,
+        }
     }
 
     /// Its name before any routing.

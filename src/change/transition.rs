@@ -26,10 +26,10 @@ fn may_widen(old: &Column, new: &Column) -> bool {
 }
 
 impl Table {
-    /// Whether the two have the same name, key and columns, leaving aside what a source adds from today's catalog.
+    /// Whether the two have the same name, keys and columns, leaving aside what else a source adds from today's catalog.
     pub(crate) fn is_like(&self, other: &Self) -> bool {
         let is_same = |(a, b): (&Column, &Column)| is_same_column(a, b) && a.key == b.key;
-        (&self.name, self.columns.len()) == (&other.name, other.columns.len())
+        (&self.name, self.columns.len(), &self.uniqueness) == (&other.name, other.columns.len(), &other.uniqueness)
             && self.columns.iter().zip(&other.columns).all(is_same)
     }
 }
@@ -89,8 +89,7 @@ impl Edition {
         let is_rewritten =
             self.imprint.storage != now.imprint.storage && self.imprint.definition != now.imprint.definition;
         let is_relabelled = |old: &Numbered| {
-            let labels = now.numbered(old.number).map(|new| &new.column.declared.labels);
-            labels.is_some_and(|labels| !old.column.declared.labels.iter().all(|label| labels.contains(label)))
+            now.numbered(old.number).is_some_and(|new| !old.innards.iter().all(|part| new.innards.contains(part)))
         };
         if is_rewritten || key(self) != key(now) || self.columns.iter().any(is_relabelled) {
             return None;
@@ -99,14 +98,16 @@ impl Edition {
         let next = |(&number, column): (&u16, &Column)| {
             let (old, new) = (self.numbered(number), now.numbered(number));
             let known = old.or(new).filter(|known| may_widen(&known.column, column))?;
-            let mut column = Column { key: known.column.key, ..column.clone() };
-            column.declared.labels.clone_from(&new.unwrap_or(known).column.declared.labels);
-            Some(Numbered { number, column, missing: known.missing.clone() })
+            let (column, innards) =
+                (Column { key: known.column.key, ..column.clone() }, new.unwrap_or(known).innards.clone());
+            Some(Numbered { number, column, missing: known.missing.clone(), innards })
         };
         let mut columns = numbers.iter().zip(&layout.columns).map(next).collect::<Option<Vec<_>>>()?;
         columns.sort_by_key(|it| it.number);
         let highest = self.highest.max(columns.last().map_or(0, |it| it.number));
-        let next = Self { name: layout.name.clone(), columns, highest, ..self.clone() };
+        // To lose one early does no harm.
+        let unique = self.unique.iter().filter(|old| now.unique.iter().any(|new| new.1 == old.1)).cloned().collect();
+        let next = Self { name: layout.name.clone(), columns, highest, unique, ..self.clone() };
         let stays = |old: &Numbered| now.numbered(old.number).is_none() || next.numbered(old.number).is_some();
         self.columns.iter().all(stays).then_some(next)
     }
@@ -114,7 +115,7 @@ impl Edition {
     fn difference(&self, next: &Self) -> SchemaChange {
         let dropped = self.columns.iter().filter(|old| next.numbered(old.number).is_none());
         let mut columns = Vec::from_iter(dropped.map(|old| ColumnChange::Drop(old.column.name.clone())));
-        for Numbered { number, column, missing } in &next.columns {
+        for Numbered { number, column, missing, .. } in &next.columns {
             let Some(Numbered { column: old, .. }) = self.numbered(*number) else {
                 columns.push(ColumnChange::Add(column.clone(), missing.clone()));
                 continue;
@@ -127,9 +128,14 @@ impl Edition {
             }
         }
         let renames = (self.name != next.name).then(|| (self.name.clone(), next.name.clone()));
-        let kind =
-            if columns.is_empty() && renames.is_some() { SchemaChangeKind::Rename } else { SchemaChangeKind::Alter };
-        SchemaChange { columns, renames: renames.into_iter().collect(), ..SchemaChange::new(kind) }
+        let is_gone = |old: &&(String, i64)| next.unique.iter().all(|new| new.1 != old.1);
+        let dropped_indexes = Vec::from_iter(self.unique.iter().filter(is_gone).map(|(name, _)| name.clone()));
+        let kind = if columns.is_empty() && dropped_indexes.is_empty() && renames.is_some() {
+            SchemaChangeKind::Rename
+        } else {
+            SchemaChangeKind::Alter
+        };
+        SchemaChange { columns, dropped_indexes, renames: renames.into_iter().collect(), ..SchemaChange::new(kind) }
     }
 
     /// Whether rows with this layout have the table's name and columns.
@@ -140,6 +146,7 @@ impl Edition {
         };
         (&self.name, self.columns.len()) == (&layout.name, layout.columns.len())
             && layout.columns.iter().enumerate().all(is_known)
+            && layout.uniqueness.as_ref().is_none_or(|now| self.unique.iter().all(|(_, old)| now.contains(old)))
     }
 
     /// Whether the rows that look as they did under this edition may be otherwise, given how the table is `now`.
@@ -154,7 +161,7 @@ impl Edition {
             return (Some(SchemaChange { rows: RowEffect::Unknown, ..self.difference(now) }), now.clone());
         };
         let change = self.difference(&next);
-        ((!change.columns.is_empty() || !change.renames.is_empty()).then_some(change), next)
+        ((change != SchemaChange::default()).then_some(change), next)
     }
 }
 
@@ -168,12 +175,20 @@ mod tests {
         let column = |word: &str| {
             let mut column = Column::new(&word[1..2], if word.ends_with('!') { Type::Text } else { Type::Int32 });
             column.declared.type_id = word.len() as u64;
-            Numbered { number: word[..1].parse().unwrap(), column, missing: Default::default() }
+            Numbered { number: word[..1].parse().unwrap(), column, missing: Default::default(), innards: Vec::new() }
         };
         let columns = Vec::from_iter(columns.split(' ').map(column));
         let highest = highest_dropped.max(columns.last().unwrap().number);
         let imprint = Imprint { storage, definition: fastrand::u64(..) };
-        Edition { name: TableName::new("s", "t"), columns, highest, highest_dropped, is_ordered: true, imprint }
+        Edition {
+            name: TableName::new("s", "t"),
+            columns,
+            highest,
+            highest_dropped,
+            is_ordered: true,
+            unique: Vec::new(),
+            imprint,
+        }
     }
 
     #[test]

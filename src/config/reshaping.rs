@@ -38,7 +38,8 @@ impl SinkOptions {
             ..change.clone()
         };
         let selector = self.selector(owner);
-        let is_mixed = change.tables.iter().any(|(_, other)| self.selector(other) != selector);
+        let mut others = change.tables.iter().map(|(_, name)| name).chain(change.renames.iter().map(|(old, _)| old));
+        let is_mixed = others.any(|other| self.selector(other) != selector);
         if change.kind.is_of_schema() {
             return shaped;
         } else if is_mixed {

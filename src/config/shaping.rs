@@ -196,9 +196,14 @@ impl SinkOptions {
         self.column_selectors.iter().find(|selector| selector.matcher.matches(table))
     }
 
+    /// Whether the sink may miss some of its columns.
+    pub fn selects(&self, table: &TableName) -> bool {
+        self.selector(table).is_some()
+    }
+
     /// Whether a rule can be checked only against the table's columns.
     pub fn reads_columns(&self, table: &TableName) -> bool {
-        self.filters(table) || self.selector(table).is_some()
+        self.filters(table) || self.selects(table)
     }
 
     /// The name under which the sink sees a table.

@@ -152,12 +152,13 @@ impl Hub {
         self.capture(state, added, stored.is_none() || starts_over).await?;
 
         let (source, captures) = (self.source(state)?, self.source_record(state.id)?);
-        let taken = |Addition { table, .. }: &Addition| {
+        let taken = |Addition { table, is_listed, estimate, .. }: &Addition| {
+            let is_born = !is_listed && estimate.is_none();
             let capture = captures.captures.get(&table.id).ok_or_else(|| {
                 Error::new(ErrorKind::Interrupted, format!("{} was dropped meanwhile", table.name), "try again")
             })?;
             let (id, name, since) = (table.id, table.name.clone(), capture.since);
-            Ok(TableRecord { id, name, since, group: None, is_indivisible: false, copy: None, baseline: None })
+            Ok(TableRecord { id, name, since, group: None, is_indivisible: false, is_born, copy: None, baseline: None })
         };
         let taken: Vec<_> = added.iter().map(taken).collect::<Result<_>>()?;
         let from = match &stored {

@@ -54,6 +54,9 @@ pub(super) struct TableRecord {
     /// Its target can take only one writer.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_indivisible: bool,
+    /// It was taken on just before the log has it made.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_born: bool,
     /// Its newest copy.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub copy: Option<CopyOrder>,

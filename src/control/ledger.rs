@@ -4,7 +4,7 @@
 use std::io;
 use std::sync::Arc;
 
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::{RecursiveRwLock, RecursiveRwLockReadGuard};
 
 use super::catalog::{Catalog, Record};
 use crate::actor::Blocking;
@@ -40,7 +40,7 @@ impl Metadata for VolatileMetadata {
 
 #[derive(Clone)]
 pub(super) struct Ledger {
-    catalog: Arc<Mutex<Catalog>>,
+    catalog: Arc<RecursiveRwLock<Catalog>>,
     metadata: Arc<dyn Metadata>,
     io: Blocking,
 }
@@ -48,11 +48,12 @@ pub(super) struct Ledger {
 impl Ledger {
     pub fn load(metadata: Arc<dyn Metadata>, io: Blocking) -> Result<Self> {
         let catalog = read_catalog(&*metadata)?;
-        Ok(Self { catalog: Arc::new(Mutex::new(catalog)), metadata, io })
+        Ok(Self { catalog: Arc::new(RecursiveRwLock::new(catalog)), metadata, io })
     }
 
-    pub fn catalog(&self) -> MutexGuard<'_, Catalog> {
-        self.catalog.lock()
+    /// Whoever holds it may ask for it again.
+    pub fn catalog(&self) -> RecursiveRwLockReadGuard<'_, Catalog> {
+        self.catalog.read()
     }
 
     pub async fn put(&self, record: Record) -> Result<()> {
@@ -67,7 +68,7 @@ impl Ledger {
     pub async fn delete(&self, record: Record) -> Result<()> {
         self.run(move |ledger| {
             ledger.metadata.store(&record.key(), None)?;
-            ledger.catalog().remove(&record);
+            ledger.catalog.write().remove(&record);
             Ok(())
         })
         .await
@@ -89,7 +90,7 @@ impl Ledger {
 
     fn put_now(&self, record: Record) -> io::Result<()> {
         self.metadata.store(&record.key(), Some(&serde_json::to_vec_pretty(&record)?))?;
-        self.catalog().insert(record);
+        self.catalog.write().insert(record);
         Ok(())
     }
 

@@ -124,7 +124,13 @@ impl Hub {
             let Some(shape) = found.note(options.shape(&layout)) else { continue };
             let (is_copied, is_repeat, _) = additions.get(&table.id).copied().unwrap_or_default();
             let must_be_empty = is_copied && !is_repeat && definition.existing_rows == ExistingRows::Refuse;
-            found.expected.push(Expected { table: shape.table.unwrap_or(layout), is_copied, is_repeat, must_be_empty });
+            found.expected.push(Expected {
+                table: shape.table.unwrap_or(layout),
+                is_copied,
+                is_repeat,
+                is_late: stored.is_some(),
+                must_be_empty,
+            });
         }
         if let Some(sink) = &sink {
             let limit = CALL_LIMIT * (1 + found.expected.len() as u32 / 1000);

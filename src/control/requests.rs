@@ -136,7 +136,11 @@ impl Hub {
         let record = self.record(id)?;
         let (state, definition) = (self.source_state(record.source), &record.definition);
         let head = within(CALL_LIMIT, "source", self.source(&state)?.head()).await?.position;
-        let stored = || self.ledger().catalog().checkpoint(&record).position;
+        // Its start moves on when all its tables are copied again.
+        let stored = || {
+            let record = self.record(id).unwrap_or_else(|_| record.clone());
+            self.ledger().catalog().checkpoint(&record).position
+        };
         let goal = |consistent: Position| definition.target.unwrap_or(head.max(consistent)).min(head.max(consistent));
         let is_at = |run: &Run, position| run.copies.consistent_from().is_some_and(|it| position >= goal(it));
         let until = async |is_met: &dyn Fn(&Run) -> bool| {

@@ -159,6 +159,7 @@ impl Hub {
         let (may_split, scheduling) = (ordering == Ordering::Key, record.definition.scheduling.clone());
         let indivisible = record.tables.iter().filter(|table| table.is_indivisible || copies.involves(table.id));
         let roll = Roll {
+            born: record.tables.iter().filter(|table| table.is_born).map(|table| table.id).collect(),
             tables: record.tables.iter().map(|table| (table.id, table.name.clone())).collect(),
             filter: if record.definition.is_copy_only {
                 Filter::new(&["!*.*".to_owned()], true)?

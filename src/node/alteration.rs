@@ -147,6 +147,8 @@ impl Alteration {
             true => Table::new(id, change.table().name.clone(), []),
             false => Table { id, name: name.clone(), ..change.table().clone() },
         };
+        // MySQL logs `IF NOT EXISTS` whether or not the table was there.
+        what.is_conditional &= what.kind != Kind::Create || !self.plan().roll.born.contains(&id);
         // An edition is read under the same lock as the rows.
         let position = if self.origin == Origin::Log { change.position() } else { Position::new(u64::MAX, 0) };
         if partners.is_empty() && !self.copied_later(&[id], position).await.is_empty() {

@@ -395,6 +395,7 @@ mod tests {
             link: Link { node: NodeId(1), run: 1, intake: 1, attempt: 1 },
             tables: [TableId(1)].into(),
             roll: Arc::new(Roll {
+                born: Default::default(),
                 tables: BTreeMap::new(),
                 filter: crate::config::Filter::new(&[], false).unwrap(),
                 refused: Vec::new(),

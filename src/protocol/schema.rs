@@ -1,6 +1,6 @@
 //! Schema changes between the actors: a span's wait at one, and what its Dispatcher asks of the Coordinator.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -14,6 +14,8 @@ use crate::config::Filter;
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Roll {
     pub tables: BTreeMap<TableId, TableName>,
+    /// Those that it has had from their creation on.
+    pub born: BTreeSet<TableId>,
     pub filter: Filter,
     /// New tables that it could not take on.
     pub refused: Vec<TableId>,

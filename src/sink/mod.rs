@@ -149,6 +149,9 @@ pub struct Expected {
     pub is_copied: bool,
     /// Whether the changefeed has delivered rows under its name. Then the target's columns may be out of date.
     pub is_repeat: bool,
+    /// Whether it joins a changefeed that exists. Then it may be gone again before the changefeed has stored that it has it,
+    /// so a missing table is better made when its copy begins.
+    pub is_late: bool,
     /// Whether a target that has rows of it must be refused.
     pub must_be_empty: bool,
 }

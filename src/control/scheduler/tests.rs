@@ -31,6 +31,7 @@ fn plan(name: &str, may_split: bool, scheduling: Scheduling) -> Arc<Plan> {
     let run = RunId { changefeed: name.into(), number: 1 };
     Arc::new(Plan {
         roll: Arc::new(crate::protocol::Roll {
+            born: Default::default(),
             tables: Default::default(),
             filter: crate::config::Filter::new(&[], false).unwrap(),
             refused: Vec::new(),

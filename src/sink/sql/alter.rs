@@ -92,6 +92,9 @@ impl Sql {
         let Some(what) = change.schema_change().filter(|what| what.handling == Handling::Apply) else {
             return Ok(None);
         };
+        if what.unsettles_cascades {
+            return Err(needs_copy(table, "may have been given the cascades of a later foreign key"));
+        }
         let dropping = |names: Vec<&TableName>| {
             let names = Vec::from_iter(names.into_iter().map(|name| engine.quote_table(name))).join(", ");
             Order::of(Vec::from_iter((!names.is_empty()).then(|| format!("DROP TABLE IF EXISTS {names}"))))
@@ -122,6 +125,12 @@ impl Sql {
         made.extend((what.kind == Kind::Create).then_some(&table.name));
         make_schemas(session, &made).await?;
         if let Some(statement) = replayable(engine, what) {
+            // A table that was made for a copy has the values of generated columns, and not their expressions.
+            let is_plain =
+                |name: &String| found.as_ref().and_then(|it| it.slot(name)).is_some_and(|slot| !slot.is_generated);
+            if statement.derived.iter().any(is_plain) {
+                return Err(needs_copy(table, "has a new expression for a column that is not generated in the target"));
+            }
             return replay(session, table, what, statement).await;
         } else if what.rows != RowEffect::Described {
             return Err(needs_copy(table, "has changed in a way that only its own engine can repeat"));
@@ -149,8 +158,14 @@ impl Sql {
                 // It comes under the name that the table has after it, or from MySQL before it.
                 let name = what.renames.first().map_or(&table.name, |(old, _)| old);
                 let mut alteration = Alteration::new(engine, name, &self.context.source_scheme);
-                let dropped = what.dropped_indexes.iter().map(|index| index_name(index, table, engine, false));
-                alteration.drop_indexes(session, dropped.filter(|_| found.is_ours).collect()).await?;
+                let names = |index: &String| {
+                    [index.clone(), index_name(index, &Table::new(table.id, name.clone(), []), engine, false)]
+                };
+                let dropped =
+                    alteration.drop_indexes(session, what.dropped_indexes.iter().flat_map(names).collect()).await?;
+                if dropped < what.dropped_indexes.len() && found.is_ours && found.unique.len() > 1 {
+                    return Err(needs_copy(table, "may have lost a unique index that has another name in the target"));
+                }
                 alteration.follow(session, table, what, &found).await?;
                 alteration.statements(&what.renames)
             }

@@ -58,8 +58,15 @@ impl Cascader<'_> {
     /// Adds the statements to the script, and runs it as far as it must to learn of the children's children.
     pub async fn follow(self, target: &Target, change: Change<'_>) -> Result<(), Failure> {
         let (table, Some(before)) = (change.table(), change.before()) else { return Ok(()) };
+        // The keys are today's. A column that is yet to get its name comes with a schema change, which calls for a copy.
+        let options = &self.sink.context.options;
+        let is_later =
+            |table: &TableName, target: &Target, column: &str| !options.selects(table) && target.place(column).is_err();
         let (mut old, mut new) = (Literals::new(), change.after().map(|_| Literals::new()));
         for (name, _) in from(&table.cascades, table.source_name()).flat_map(|cascade| &cascade.columns) {
+            if is_later(table.source_name(), target, name) {
+                continue;
+            }
             let (index, place) = target.place(name)?;
             let literal = |row: Row<'_>| target.literal(place, row.at(index).unwrap_or(crate::change::Value::Absent));
             old.insert(name.to_lowercase(), literal(before)?);
@@ -73,6 +80,9 @@ impl Cascader<'_> {
             for cascade in from(&table.cascades, parent.table) {
                 let Some(child) = self.sink.follower(&cascade.child).await? else { continue };
                 let Some(above) = self.sink.follower(&cascade.parent).await? else { continue };
+                if cascade.columns.iter().any(|(_, name)| is_later(&cascade.child, &child, name)) {
+                    continue;
+                }
                 let Some((condition, new)) = reaction(cascade, &parent, &above, &child)? else { continue };
                 if self
                     .sink
@@ -94,7 +104,10 @@ impl Cascader<'_> {
                 }
 
                 let referred = from(&table.cascades, &cascade.child).flat_map(|next| &next.columns);
-                let referred: Vec<_> = referred.map(|(name, _)| name.to_lowercase()).collect();
+                let referred: Vec<_> = referred
+                    .map(|(name, _)| name.to_lowercase())
+                    .filter(|name| !is_later(&cascade.child, &child, name))
+                    .collect();
                 if referred.iter().any(|name| new.as_ref().is_none_or(|new| new.contains_key(name))) {
                     self.session.run(&std::mem::take(self.script)).await?;
                     let values = referred.iter().map(|name| Ok(as_literal(child.engine, child.place(name)?.1)));

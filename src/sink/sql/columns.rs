@@ -46,6 +46,11 @@ fn keeps_values(slot: &Slot, column: &Column, engine: Engine) -> bool {
     }
 }
 
+async fn has_any(session: &mut dyn Session, query: Option<String>) -> Result<bool> {
+    let Some(query) = query else { return Ok(false) };
+    Ok(!session.query(&query).await?.is_empty())
+}
+
 impl<'a> Alteration<'a> {
     pub fn new(engine: Engine, name: &'a TableName, source: &'a str) -> Self {
         let (indexes, drops, renames, retypes, adds, using) = Default::default();
@@ -60,8 +65,8 @@ impl<'a> Alteration<'a> {
         }
     }
 
-    /// Those that the table has.
-    pub async fn drop_indexes(&mut self, session: &mut dyn Session, names: Vec<String>) -> Result<()> {
+    /// Those that the table has, and says how many they are.
+    pub async fn drop_indexes(&mut self, session: &mut dyn Session, names: Vec<String>) -> Result<usize> {
         if !names.is_empty() {
             let from = if self.engine == Engine::Postgres {
                 "indexname FROM pg_indexes"
@@ -71,7 +76,7 @@ impl<'a> Alteration<'a> {
             let present = session.query(&format!("SELECT {from} WHERE {}", self.its())).await?.concat();
             self.indexes.extend(names.into_iter().filter(|name| present.contains(name) && name != "PRIMARY"));
         }
-        Ok(())
+        Ok(self.indexes.len())
     }
 
     /// MySQL would keep the rest of such an index, which may then refuse rows, or refuse a column that has no limit.
@@ -165,17 +170,17 @@ impl<'a> Alteration<'a> {
                 (ColumnChange::Rename(_, new), Some(slot)) => self.renames.push((slot.name.clone(), new.clone())),
                 (ColumnChange::Retype(..), Some(slot)) if slot.is_generated => {}
                 (ColumnChange::Retype(_, column), Some(slot)) => {
-                    // MySQL finds a label by the column's collation.
-                    let labels = Vec::from_iter(column.declared.labels.iter().map(|it| engine.literal(it))).join(",");
-                    let strays = format!(
-                        "SELECT 1 FROM {} WHERE {} NOT IN ({labels}) LIMIT 1",
-                        engine.quote_table(self.name),
-                        engine.quote(&slot.name)
-                    );
-                    if from_mysql
-                        && (!keeps_values(slot, column, engine)
-                            || column.ty == Type::Enum && !session.query(&strays).await?.is_empty())
-                    {
+                    // MySQL finds a label by the column's collation, and numbers the rows that have no number.
+                    let (quoted, labels) =
+                        (engine.quote(&slot.name), column.declared.labels.iter().map(|it| engine.literal(it)));
+                    let changing = match table.counters.iter().any(|(name, _)| *name == column.name) {
+                        true => Some(format!("{quoted} = 0 OR {quoted} IS NULL")),
+                        false => (column.ty == Type::Enum)
+                            .then(|| format!("{quoted} NOT IN ({})", Vec::from_iter(labels).join(","))),
+                    };
+                    let query = changing
+                        .map(|it| format!("SELECT 1 FROM {} WHERE {it} LIMIT 1", engine.quote_table(self.name)));
+                    if from_mysql && (!keeps_values(slot, column, engine) || has_any(session, query).await?) {
                         return Err(needs_copy(table, &format!("may have other values in column {}", column.name)));
                     }
                     let column = Column {
@@ -232,8 +237,10 @@ impl<'a> Alteration<'a> {
         let mut statements = Vec::from_iter(
             uncounted.map(|(name, ..)| alter(format!("ALTER COLUMN {} DROP IDENTITY IF EXISTS", quote(name)))),
         );
-        statements
-            .extend(indexes.iter().map(|name| format!("DROP INDEX {}.{}", quote(&self.name.schema), quote(name))));
+        for name in indexes.iter().map(|name| quote(name)) {
+            statements.push(alter(format!("DROP CONSTRAINT IF EXISTS {name}")));
+            statements.push(format!("DROP INDEX IF EXISTS {}.{name}", quote(&self.name.schema)));
+        }
         statements.extend((!clauses.is_empty()).then(|| alter(clauses.join(", "))));
         // One may take the name that another gives up.
         let passing = || (0..).map(|number| format!("tidemill_{number}")).zip(&self.renames);

@@ -46,7 +46,7 @@ use tokio::sync::Semaphore;
 
 use super::{Batch, Expected, Lease, Sink, SinkContext};
 use crate::advice::Advice;
-use crate::change::{Change, Held, Op, Position, SpanId, Table, TableId, TableName};
+use crate::change::{Change, Column, Held, Op, Position, SpanId, Table, TableId, TableName, Type};
 use crate::codec::LayoutCache;
 use crate::error::{Error, ErrorKind, Result};
 
@@ -73,6 +73,12 @@ pub fn mysql(context: &SinkContext) -> Result<Sql> {
 
 fn write_timeout(context: &SinkContext) -> Result<Duration> {
     Ok(context.uri.duration(WRITE_TIMEOUT)?.unwrap_or(DEFAULT_WRITE_TIMEOUT))
+}
+
+fn unmade(table: &Table) -> Error {
+    let columns = Vec::from_iter(table.columns.iter().map(|column| format!("{} {}", column.name, column.source_type)));
+    let cause = format!("there is no table {}, and sink.schema-changes = \"pause\" leaves it to you", table.name);
+    Error::new(ErrorKind::Prerequisite, cause, format!("create it, with columns for ({})", columns.join(", ")))
 }
 
 fn missing(table: &Table) -> Error {
@@ -183,7 +189,9 @@ impl Sql {
         let mut session = self.session().await?;
         let mut found = session.describe(&table.name).await?;
         if found.is_none() {
-            if !is_copied && self.progress.has_written(&mut *session, table.id).await? {
+            if !self.manages_schemas() {
+                return Err(unmade(table));
+            } else if !is_copied && self.progress.has_written(&mut *session, table.id).await? {
                 return Err(missing(table));
             }
             session.create(table, &self.context.source_scheme).await?;
@@ -229,7 +237,7 @@ impl Sql {
         *self.renewals.lock().entry(table).or_default() += 1;
     }
 
-    /// The target's table for a source's table that a cascade leads to. None if the changefeed does not have it.
+    /// The target's table for a source's table that a cascade leads to. None if the changefeed does not have it, or not yet.
     async fn follower(&self, name: &TableName) -> Result<Option<Arc<Target>>> {
         if let Some(known) = self.followers.lock().get(name) {
             return Ok(known.clone());
@@ -237,9 +245,8 @@ impl Sql {
         let mut target = None;
         if self.context.tables.contains(name) {
             let (routed, mut session) = (self.context.options.target(name), self.session().await?);
-            let missing = || Error::new(ErrorKind::Prerequisite, format!("there is no table {routed}"), "restore it");
-            let found = session.describe(&routed).await?.ok_or_else(missing)?;
-            target = Some(Arc::new(Target::as_it_is(session.engine(), &routed, found)?));
+            let found = session.describe(&routed).await?;
+            target = found.map(|found| Target::as_it_is(session.engine(), &routed, found)).transpose()?.map(Arc::new);
             self.keep(session);
         }
         self.followers.lock().insert(name.clone(), target.clone());
@@ -321,16 +328,24 @@ impl Sink for Sql {
         if !self.is_installed.swap(true, std::sync::atomic::Ordering::Relaxed) {
             self.connect().await?;
         }
-        let (table, resolved) = (&expected.table, self.blame(self.resolve(&expected.table, expected.is_copied).await));
-        let target = match resolved {
-            Err(error) if self.will_conform(expected, &error) => return Ok(false),
-            outcome => outcome?,
-        };
         // A table of ours gets the source's indexes when its copy ends.
-        let gains_key = expected.is_copied
-            && target.is_ours
-            && table.indexes.iter().any(|it| it.is_unique && !cutover::is_key(it, table));
-        Ok(target.is_divisible && !gains_key)
+        let table = &expected.table;
+        let gains_key =
+            expected.is_copied && table.indexes.iter().any(|it| it.is_unique && !cutover::is_key(it, table));
+        if expected.is_late && expected.is_copied {
+            let mut session = self.blame(self.session().await)?;
+            let found = session.describe(&table.name).await;
+            if self.finish(session, found)?.is_none() {
+                let is_exact = |(_, column): (_, &Column)| {
+                    matches!(column.ty, Type::Int16 | Type::Int32 | Type::Int64 | Type::UInt64 | Type::Uuid)
+                };
+                return Ok(table.has_key() && !gains_key && table.key_in_order().all(is_exact));
+            }
+        }
+        match self.blame(self.resolve(table, expected.is_copied).await) {
+            Err(error) if self.will_conform(expected, &error) => Ok(false),
+            outcome => outcome.map(|target| target.is_divisible && !(gains_key && target.is_ours)),
+        }
     }
 
     async fn instance(&self) -> Result<Option<String>> {

@@ -4,7 +4,7 @@ use super::progress::Progress;
 use super::refill::{has_rows, occupied};
 use super::session::Session;
 use super::target::Target;
-use super::{Sql, missing};
+use super::{Sql, missing, unmade};
 use crate::advice::Advice;
 use crate::change::TableName;
 use crate::error::{Class, Error, ErrorKind, Result};
@@ -40,7 +40,9 @@ impl Sql {
     async fn check_table(&self, session: &mut dyn Session, expected: &Expected, has_progress: bool) -> Result<()> {
         let table = &expected.table;
         let Some(found) = session.describe(&table.name).await? else {
-            if has_progress && !expected.is_copied && self.progress.has_written(session, table.id).await? {
+            if !self.manages_schemas() {
+                return Err(unmade(table));
+            } else if has_progress && !expected.is_copied && self.progress.has_written(session, table.id).await? {
                 return Err(missing(table));
             }
             return require(session, &table.name, true).await;

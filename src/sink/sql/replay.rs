@@ -37,8 +37,9 @@ pub(super) async fn replay(
     let mut objects = HashSet::new();
     if statement.pieces.iter().any(|piece| matches!(piece, Piece::About(..))) {
         let query = format!(
-            "SELECT INDEX_NAME FROM information_schema.STATISTICS WHERE {its}
-             UNION ALL SELECT CONSTRAINT_NAME FROM information_schema.TABLE_CONSTRAINTS WHERE {its}"
+            "SELECT CONCAT('INDEX ', INDEX_NAME) FROM information_schema.STATISTICS WHERE {its}
+             UNION ALL SELECT CONCAT('CONSTRAINT ', CONSTRAINT_NAME) FROM information_schema.TABLE_CONSTRAINTS WHERE {its}
+             UNION ALL SELECT CONCAT(CONSTRAINT_TYPE, ' ', CONSTRAINT_NAME) FROM information_schema.TABLE_CONSTRAINTS WHERE {its}"
         );
         objects.extend(session.query(&query).await?.concat().iter().map(|name| name.to_lowercase()));
     }

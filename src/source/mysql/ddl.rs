@@ -392,15 +392,23 @@ impl<'a> Parser<'a> {
     fn clause(&mut self, mut words: Words<'_>) -> Option<()> {
         const OBJECTS: [&str; 5] = ["INDEX", "KEY", "FOREIGN KEY", "CHECK", "CONSTRAINT"];
         let (range, mut ahead) = (words.range(), words);
-        let (drops, is_index) = (words.take("DROP"), { words }.take_any(&OBJECTS[..2]));
-        if (drops || words.take_any(&["RENAME", "ALTER"])) && words.take_any(&OBJECTS) {
+        let drops = words.take("DROP");
+        if (drops || words.take_any(&["RENAME", "ALTER"]))
+            && let Some(object) = OBJECTS.into_iter().find(|it| words.take(it))
+        {
+            let object = match object {
+                "KEY" => "INDEX",
+                "CHECK" => "CONSTRAINT",
+                other => other,
+            };
             words.take("IF EXISTS");
             let name = words.name()?;
             if name.eq_ignore_ascii_case("PRIMARY") {
                 self.affect(RowEffect::ByStatement);
             }
-            self.ddl.change.dropped_indexes.extend((drops && is_index).then(|| name.clone()));
-            self.mark(range, |text| Piece::About(name, text));
+            self.ddl.change.dropped_indexes.extend((drops && object != "FOREIGN KEY").then(|| name.clone()));
+            self.ddl.change.unsettles_cascades |= drops && object != "INDEX";
+            self.mark(range, |text| Piece::About(format!("{object} {name}"), text));
         } else if ahead.take_any(&["ALGORITHM", "LOCK"]) {
             self.mark(range, Piece::Hint);
         } else if ahead.take_any(&["DROP SYSTEM VERSIONING", "DROP PERIOD"]) {
@@ -474,7 +482,9 @@ impl<'a> Parser<'a> {
         let new = { words }.name()?;
         self.ddl.change.columns.extend((old != new).then(|| ColumnChange::Rename(old.clone(), new)));
         match definition::column(words, self.statement.is_mariadb) {
-            Some(Definition { column, is_unique, is_derived, .. }) => {
+            Some(Definition { column, is_unique, is_derived, is_counter, .. }) => {
+                self.ddl.table.counters.extend(is_counter.then(|| (column.name.clone(), 1)));
+                self.statement.derived.extend(is_derived.then(|| old.clone()));
                 // Without strict mode the server cuts what does not fit.
                 if is_derived || column.key || !self.context.is_strict {
                     self.affect(RowEffect::ByStatement);

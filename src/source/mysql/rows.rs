@@ -8,10 +8,13 @@ use std::sync::Arc;
 use super::catalog::{self, ForeignKeys};
 use super::charset::{Charset, Charsets, Snag};
 use super::cursor::{Cursor, bit};
+use super::place;
 use super::server::{Facts, Server, garbled};
 use super::table_map::{self, Flaw};
 use super::value::{Form, Values};
-use crate::change::{BlockBuilder, Op, Position, RowBuf, Table, TableId, TableName, Value};
+use crate::change::{
+    BlockBuilder, ColumnChange, Op, Position, RowBuf, SchemaChange, SchemaChangeKind, Table, TableId, TableName, Value,
+};
 use crate::error::{Error, ErrorKind, RELOAD_TABLE, Result};
 
 const ENDS_STATEMENT: u64 = 1;
@@ -47,6 +50,8 @@ pub struct Rows {
     known: HashMap<Box<[u8]>, Arc<Mapped>>,
     /// With a position up to which they show every statement.
     keys: Option<(ForeignKeys, Position)>,
+    /// The keys that this read or an earlier one has gone by may show any statement up to here.
+    keys_reach: Position,
     /// The last layout of each table, so that one which has not changed keeps its allocation.
     tables: HashMap<TableId, Arc<Table>>,
     images: Images,
@@ -87,7 +92,8 @@ impl Rows {
         let mut images = Images::default();
         images.values.charsets = Charsets::load(&server, facts.is_mariadb && facts.version >= (10, 10, 0)).await?;
         let (in_use, known, keys, tables) = Default::default();
-        Ok(Self { server, facts, in_use, known, keys, tables, images })
+        let keys_reach = place::head(&server).await?.position;
+        Ok(Self { server, facts, in_use, known, keys, keys_reach, tables, images })
     }
 
     /// A statement at `position` may have changed it. Reading the foreign keys takes a look at every table, so they are
@@ -95,6 +101,34 @@ impl Rows {
     pub fn forget_catalog(&mut self, position: Position, may_add_key: bool) {
         self.known = HashMap::new();
         self.keys.take_if(|(keys, read_at)| position > *read_at && (may_add_key || !keys.is_empty()));
+    }
+
+    async fn load_keys(&mut self) -> Result<()> {
+        if self.keys.is_none() {
+            let before = place::head(&self.server).await?.position;
+            self.keys = Some((ForeignKeys::load(&self.server, &self.facts).await?, before));
+            self.keys_reach = place::head(&self.server).await?.position;
+        }
+        Ok(())
+    }
+
+    /// Whether earlier rows may have been read with foreign keys that show this change to `table` already. Of several
+    /// renames it is enough to catch the last, whose names are today's.
+    pub async fn is_unsettled(
+        &mut self,
+        position: Position,
+        table: &TableName,
+        change: &SchemaChange,
+        may_add_key: bool,
+    ) -> Result<bool> {
+        let renames_column = change.columns.iter().any(|it| matches!(it, ColumnChange::Rename(..)));
+        let is_altered = change.kind == SchemaChangeKind::Alter && (may_add_key || renames_column);
+        if position > self.keys_reach || !is_altered && change.renames.is_empty() || change.unsettles_cascades {
+            return Ok(position <= self.keys_reach && change.unsettles_cascades);
+        }
+        self.load_keys().await?;
+        let mut names = change.renames.iter().map(|(_, new)| new).chain(is_altered.then_some(table));
+        Ok(names.any(|name| self.keys.iter().any(|(keys, _)| !keys.around(name).is_empty())))
     }
 
     pub fn forget_layout(&mut self, table: TableId) {
@@ -200,10 +234,7 @@ impl Rows {
             }
         }
 
-        if self.keys.is_none() {
-            let head = super::place::head(&self.server).await?.position;
-            self.keys = Some((ForeignKeys::load(&self.server, &self.facts).await?, head));
-        }
+        self.load_keys().await?;
         let forms: Vec<_> =
             columns.iter().map(|(spec, form)| (form.clone(), !(self.facts.is_mariadb && spec.is_internal()))).collect();
         let shown =

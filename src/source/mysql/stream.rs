@@ -209,7 +209,10 @@ impl Stream {
             Statement::Changes(changes) => {
                 let may_add_key = text.to_ascii_uppercase().contains("REFERENCES");
                 self.rows.forget_catalog(self.transaction.position, may_add_key);
-                for ddl in changes {
+                for mut ddl in changes {
+                    let is_unsettled =
+                        self.rows.is_unsettled(self.transaction.position, &ddl.table.name, &ddl.change, may_add_key);
+                    ddl.change.unsettles_cascades = is_unsettled.await?;
                     self.push(ddl).await?;
                 }
             }

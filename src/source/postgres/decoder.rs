@@ -123,6 +123,7 @@ impl Decoder {
             return Ok(false);
         };
         self.writer.parser.misfit = false;
+        self.writer.parser.strays.clear();
         if let Some(old) = old {
             self.writer.write(layout, old, &mut self.before)?;
         }
@@ -137,6 +138,11 @@ impl Decoder {
                 return Ok(false);
             }
         }
+        let has_stray = self.writer.parser.strays.iter().any(|label| !layout.strays.contains(label));
+        if has_stray && !just_now {
+            self.resolver.forget_types();
+            return Ok(false);
+        }
         if !layout.breaks.is_empty() && std::mem::replace(reported, position) != position {
             self.broken.extend(layout.breaks.iter().map(|(table, error)| broken(*table, position, error.clone())));
         }
@@ -149,7 +155,19 @@ impl Decoder {
             RowKind::Update => Op::Update,
             RowKind::Delete => Op::Delete,
         };
-        self.builder.push(op, &layout.table, old.map(|_| &self.before), new.map(|_| &self.after))?;
+        // The label has been renamed since, perhaps before any edition had it. No edition explains a layout without types.
+        let untyped = has_stray.then(|| {
+            layout.strays.extend(self.writer.parser.strays.drain(..));
+            let mut table = Table::clone(&layout.table);
+            table.columns.iter_mut().for_each(|column| column.declared.type_id = 0);
+            Arc::new(table)
+        });
+        self.builder.push(
+            op,
+            untyped.as_ref().unwrap_or(&layout.table),
+            old.map(|_| &self.before),
+            new.map(|_| &self.after),
+        )?;
         self.has_changes = true;
         Ok(true)
     }

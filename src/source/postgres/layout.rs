@@ -1,10 +1,10 @@
 //! From a relation in the stream to the [`Table`] that its rows appear under, and how its tuples become rows.
 //!
 //! Names, types and the replica identity come from the stream, and so are those of the row's own time. The catalog
-//! adds only what the log lacks: a partition's root, the primary key under REPLICA IDENTITY FULL, and the order and
-//! the defaults of the key's columns.
+//! adds only what the log lacks: a partition's root, the primary key under REPLICA IDENTITY FULL, the order and
+//! the defaults of the key's columns, and which unique indexes there are.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,6 +12,7 @@ use std::time::Duration;
 use serde::Deserialize;
 use tokio::time::{Instant, sleep};
 
+use super::edition::UNIQUENESS;
 use super::partition;
 use super::pgoutput::{Datum, Relation, Tuple};
 use super::server::{CLOCK, Server};
@@ -35,6 +36,8 @@ pub struct Layout {
     pub composites: Composites,
     /// When the catalog was read, by the server's clock.
     pub read_micros: i64,
+    /// The labels that rows have had and their enums do not.
+    pub strays: HashSet<String>,
     reordered: bool,
 }
 
@@ -94,6 +97,7 @@ struct Placement {
     generated_identity: Vec<String>,
     /// The publication names it.
     listed: bool,
+    uniqueness: Vec<i64>,
 }
 
 #[derive(Deserialize)]
@@ -167,8 +171,23 @@ impl Resolver {
         }
         let (columns, fields): (Vec<_>, Vec<_>) = columns.into_iter().unzip();
         let reordered = !fields.is_sorted_by_key(|field| field.index);
-        let table = self.share(Table::new(id, name, columns));
-        Ok(Layout { table, fields, partition, breaks, composites, read_micros: placement.clock, reordered })
+        let table = self
+            .share(Table { uniqueness: placement.root.map(|_| placement.uniqueness), ..Table::new(id, name, columns) });
+        Ok(Layout {
+            table,
+            fields,
+            partition,
+            breaks,
+            composites,
+            read_micros: placement.clock,
+            strays: HashSet::new(),
+            reordered,
+        })
+    }
+
+    /// The next layouts are to have the enums' labels of today.
+    pub fn forget_types(&mut self) {
+        self.types = Types::default();
     }
 
     fn share(&mut self, table: Table) -> Arc<Table> {
@@ -203,7 +222,8 @@ async fn place(server: &Server, sql: &mut Connection, relation: u32, xid: Option
                       WHERE indrelid = c.oid AND attgenerated <> ''
                         AND CASE c.relreplident WHEN 'i' THEN indisreplident ELSE indisprimary END) AS generated_identity,
                 EXISTS (SELECT FROM pg_publication_rel r JOIN pg_publication p ON p.oid = prpubid
-                        WHERE prrelid = c.oid AND pubname = $2) AS listed
+                        WHERE prrelid = c.oid AND pubname = $2) AS listed,
+                ARRAY(SELECT {UNIQUENESS} FROM pg_index i WHERE indrelid = root.oid AND indisunique ORDER BY 1) AS uniqueness
          FROM (SELECT) always
          LEFT JOIN pg_class c ON c.oid = $1
          LEFT JOIN pg_class root ON root.oid = coalesce(pg_partition_root(c.oid), c.oid)"

@@ -3,7 +3,7 @@
 //! The log names a type only by its OID, so this is today's catalog. A type that has gone, or a composite that has
 //! lost a field since the row was written, is read as text.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
 use serde::Deserialize;
 
@@ -135,7 +135,9 @@ impl Types {
                 let (columns, shapes) = fields.map(|(column, shape)| (column.clone(), (column.name, shape))).unzip();
                 (Type::Record(columns), Shape::Record(shapes))
             }
-            ('e', _) => (Type::Enum, Shape::Text),
+            ('e', _) => {
+                (Type::Enum, Shape::Label(BTreeSet::from_iter(definition.labels.clone()).into_iter().collect()))
+            }
             _ if definition.category == 'S' => (Type::Text, Shape::Text),
             _ => self.built_in(id, modifier),
         };

@@ -14,13 +14,17 @@ const SPARE_BYTES: usize = 256 << 10;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Shape {
     Text,
+    /// An enum, with its labels in sorted order.
+    Label(Vec<String>),
     Bool,
     Int,
     UInt,
     Float32,
     Float64,
     Decimal,
-    Money { scale: u8 },
+    Money {
+        scale: u8,
+    },
     Bytes,
     Json,
     Date,
@@ -29,7 +33,10 @@ pub enum Shape {
     Timestamp,
     TimestampTz,
     Interval,
-    Array { element: Box<Shape>, delimiter: u8 },
+    Array {
+        element: Box<Shape>,
+        delimiter: u8,
+    },
     Record(Vec<(String, Shape)>),
 }
 
@@ -39,6 +46,8 @@ pub struct Parser {
     spare: Vec<Vec<u8>>,
     /// A record did not have the fields of its type, which may have been altered.
     pub misfit: bool,
+    /// The labels that were not among their enums'.
+    pub strays: Vec<String>,
 }
 
 impl Parser {
@@ -60,6 +69,12 @@ impl Parser {
         };
         row.push(match shape {
             Shape::Text => Value::Text(string()?),
+            Shape::Label(labels) => {
+                let label = string()?;
+                self.strays
+                    .extend(labels.binary_search_by(|it| it.as_str().cmp(label)).err().map(|_| label.to_owned()));
+                Value::Text(label)
+            }
             Shape::Bool => Value::Bool(text == b"t" || (text == b"f").then_some(false)?),
             Shape::Int => Value::Int(string()?.parse().ok()?),
             Shape::UInt => Value::UInt(string()?.parse().ok()?),

@@ -4,6 +4,7 @@ use tidemill::{Destination, NodeId, Ordering, Runtime};
 
 use super::{Pair, on_pairs};
 use crate::sql::{Db, Engine, FEED, changefeed, try_catch_up};
+use crate::support::process::{Process, tidemill};
 
 on_pairs!(every_kind_of_statement_arrives:
     on_mysql(MySql, MySql), on_mariadb(MariaDb, MariaDb), on_mysql_to_postgres(MySql, Postgres), from_mariadb_on_mysql(MariaDb, MySql));
@@ -12,6 +13,8 @@ on_pairs!(d3_an_online_swap_is_followed: on_mysql(MySql, MySql), to_postgres(Mar
 on_pairs!(d1_old_rows_keep_their_own_columns:
     on_mysql(MySql, MySql), from_mariadb(MariaDb, Postgres), from_postgres(Postgres, Postgres));
 on_pairs!(c2_barriers_race_with_moves_restarts_and_new_tables: on_mariadb(MariaDb, MariaDb), on_mysql_to_postgres(MySql, Postgres));
+on_pairs!(what_a_copy_left_out_of_a_table_is_no_obstacle: on_mysql(MySql, MySql), to_postgres(MariaDb, Postgres));
+on_pairs!(cascades_are_those_of_their_time: on_mysql(MySql, MySql), to_postgres(MariaDb, Postgres));
 
 const TABLES: &str = "CREATE TABLE t (id int PRIMARY KEY, v int); INSERT INTO t VALUES (1, 1), (2, 2);
                       CREATE TABLE other (id int PRIMARY KEY)";
@@ -58,6 +61,54 @@ async fn every_kind_of_statement_arrives(from: Engine, to: Engine) {
         }
     }
     pair.finish().await;
+}
+
+async fn what_a_copy_left_out_of_a_table_is_no_obstacle(from: Engine, to: Engine) {
+    let setup = "CREATE TABLE t (id int PRIMARY KEY, v int, h int AS (v * 3), u int, w int, n int, UNIQUE u (u), UNIQUE w (w), KEY (n),
+                    CONSTRAINT f FOREIGN KEY (v) REFERENCES t (id)); INSERT INTO t (id, v, u, w) VALUES (1, 1, 1, 1)";
+    let pair = Pair::new(from, to, setup).await;
+    for sql in [
+        "ALTER TABLE t DROP FOREIGN KEY f",
+        "ALTER TABLE t MODIFY h int AS (v * 7)",
+        "ALTER TABLE t DROP CONSTRAINT u; INSERT INTO t (id, u) VALUES (2, 1)",
+        "ALTER TABLE t RENAME INDEX w TO x; ALTER TABLE t DROP INDEX x; INSERT INTO t (id, w) VALUES (3, 1)",
+        "ALTER TABLE t MODIFY n int AUTO_INCREMENT",
+    ] {
+        pair.run(sql).await;
+        pair.assert_mirrored(sql).await;
+    }
+    pair.target.execute("CREATE TABLE taken (id int PRIMARY KEY); INSERT INTO taken VALUES (1)").await;
+    pair.source.execute("CREATE TABLE IF NOT EXISTS taken (id int PRIMARY KEY)").await;
+    assert!(try_catch_up(&pair.runtime).await.unwrap_err().cause().contains("shop.taken already has rows"));
+    pair.runtime.shutdown().await.unwrap();
+}
+
+/// The catalog has moved on by the time that each delete is read.
+async fn cascades_are_those_of_their_time(from: Engine, to: Engine) {
+    let key = |name, column, parent| {
+        format!("CONSTRAINT {name} FOREIGN KEY ({column}) REFERENCES {parent} (id) ON DELETE CASCADE")
+    };
+    let setup = format!(
+        "CREATE TABLE p (id int PRIMARY KEY); CREATE TABLE c (id int PRIMARY KEY, p int, {});
+         INSERT INTO p VALUES (1), (2), (3), (4), (5), (6), (7); INSERT INTO c SELECT id, id FROM p",
+        key("f", "p", "p")
+    );
+    let ((source, target), folder) = (Db::pair(from, to).await, tempfile::tempdir().unwrap());
+    let (reads, writes) = (source.uri(), target.uri());
+    let args = ["run", "--source-uri", &reads, "--sink-uri", &writes, "--data-dir", "data", "--until-caught-up"];
+    for sql in [
+        setup,
+        "DELETE FROM p WHERE id = 1; RENAME TABLE c TO d".to_owned(),
+        "DELETE FROM p WHERE id = 2; RENAME TABLE p TO q".to_owned(),
+        "DELETE FROM q WHERE id = 3; ALTER TABLE d RENAME COLUMN p TO q".to_owned(),
+        format!("DELETE FROM q WHERE id = 4; CREATE TABLE e (id int PRIMARY KEY, {})", key("g", "id", "q")),
+        "DELETE FROM q WHERE id = 5; ALTER TABLE d DROP FOREIGN KEY f".to_owned(),
+        format!("DELETE FROM q WHERE id = 6; INSERT INTO q VALUES (6); ALTER TABLE d ADD {}", key("h", "q", "q")),
+    ] {
+        source.execute(&sql).await;
+        Process::run(tidemill(folder.path(), &args)).await.succeeded();
+        assert_eq!(target.contents().await, source.contents().await, "{sql}");
+    }
 }
 
 async fn d1_old_rows_keep_their_own_columns(from: Engine, to: Engine) {

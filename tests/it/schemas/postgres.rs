@@ -8,6 +8,7 @@ use crate::support::process::{Process, tidemill};
 on_pairs!(d4_old_rows_get_a_constant_and_otherwise_a_copy: to_postgres(Postgres, Postgres), to_mariadb(Postgres, MariaDb));
 on_pairs!(d5_a_rename_is_told_from_a_drop_and_an_add: to_postgres(Postgres, Postgres), on_mysql(Postgres, MySql));
 on_pairs!(tables_are_made_renamed_swapped_and_dropped: to_postgres(Postgres, Postgres), to_mariadb(Postgres, MariaDb));
+on_pairs!(types_and_unique_indexes_are_followed: to_postgres(Postgres, Postgres), to_mariadb(Postgres, MariaDb));
 
 const TABLES: &str =
     "CREATE TABLE t (id int PRIMARY KEY, v int, s varchar(5)); INSERT INTO t VALUES (1, 1, 'a'), (2, 2, 'b');
@@ -48,6 +49,26 @@ async fn d5_a_rename_is_told_from_a_drop_and_an_add(from: Engine, to: Engine) {
     // Its rows look as they would after a rename.
     pair.expect("ALTER TABLE t DROP v, ADD w varchar(5); INSERT INTO t VALUES (6, 'f')", true, true).await;
     assert_eq!(pair.target.lines("SELECT count(w) FROM t").await, ["1"]);
+    pair.finish().await;
+}
+
+async fn types_and_unique_indexes_are_followed(from: Engine, to: Engine) {
+    let setup = "CREATE TYPE mood AS ENUM ('a', 'b'); CREATE TYPE place AS (x int, y int); CREATE TABLE other (id int PRIMARY KEY);
+                 CREATE TABLE t (id int PRIMARY KEY, e mood, u int UNIQUE, w int UNIQUE); INSERT INTO t VALUES (1, 'a', 1, 1), (2, 'b', 2, 2)";
+    let pair = Pair::new(from, to, setup).await;
+    let rename = |old, new| format!("ALTER TYPE mood RENAME VALUE '{old}' TO '{new}';");
+    let add =
+        |label, id| format!("ALTER TYPE mood ADD VALUE '{label}'; COMMIT; INSERT INTO t VALUES ({id}, '{label}');");
+    pair.expect(&add("c", 3), true, false).await;
+    pair.expect(&(rename("a", "p") + &rename("b", "a") + &rename("p", "b")), true, true).await;
+    pair.expect(&(add("d", 4) + &rename("d", "e")), true, true).await;
+    pair.expect("ALTER TABLE t DROP CONSTRAINT t_u_key; INSERT INTO t VALUES (5, 'a', 1)", false, false).await;
+    pair.run("ALTER TABLE t RENAME TO r; ALTER INDEX t_w_key RENAME TO renamed").await;
+    pair.run("ALTER TABLE r DROP CONSTRAINT renamed; INSERT INTO r VALUES (6, 'a', 1, 1)").await;
+    pair.assert_mirrored("both unique indexes are dropped").await;
+    pair.run("ALTER TABLE r ADD at place; UPDATE r SET at = (7, 8)").await;
+    pair.run("ALTER TYPE place DROP ATTRIBUTE x").await;
+    assert!(!pair.target.lines("SELECT at FROM r").await.concat().contains('7'));
     pair.finish().await;
 }
 
@@ -97,4 +118,24 @@ async fn editions_outlast_the_process_and_are_read_once_more_before_it_ends() {
         Process::run(tidemill(folder.path(), &args)).await.succeeded();
         assert_eq!(target.contents().await, source.contents().await, "{sql}");
     }
+}
+
+/// C2. It ends just as the table is being taken on.
+#[tokio::test]
+#[ignore = "needs servers: tests/run"]
+async fn a_new_table_is_not_made_before_the_changefeed_has_it() {
+    let ((source, target), folder) = (Db::pair(Engine::Postgres, Engine::Postgres).await, tempfile::tempdir().unwrap());
+    let (from, to) = (source.uri(), target.uri());
+    let args = ["run", "--source-uri", &from, "--sink-uri", &to, "--data-dir", "data", "--until-caught-up"];
+    source.execute(TABLES).await;
+    let process = Process::start(tidemill(folder.path(), &args[..7])).ready().await;
+    // Each table takes a while, so the first is made long before the last.
+    source.execute(&String::from_iter((0..20).map(|n| format!("CREATE TABLE n{n} (id int PRIMARY KEY);")))).await;
+    let made = "SELECT tablename FROM pg_tables WHERE schemaname = 'shop' AND tablename LIKE 'n%'";
+    eventually("one of them is made", async || target.lines(made).await.pop()).await;
+    process.signal(libc::SIGKILL).await;
+    let change = |n| if n % 2 == 0 { format!("DROP TABLE n{n};") } else { format!("ALTER TABLE n{n} ADD c int;") };
+    source.execute(&String::from_iter((0..20).map(change))).await;
+    Process::run(tidemill(folder.path(), &args)).await.succeeded();
+    assert_eq!(target.contents().await, source.contents().await);
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use tidemill::{ErrorKind, Ordering, Stage, State};
+use tidemill::{ErrorKind, Ordering, Runtime, Stage, State};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::Instant;
 
@@ -118,7 +118,18 @@ async fn a_rejected_change_stops_its_table_there(from: Engine, to: Engine) {
 }
 
 async fn it_pauses_for_a_user_who_manages_the_schema(from: Engine, to: Engine) {
-    let pair = Pair::with(from, to, TABLES, |feed| feed.settings("sink.schema-changes = 'pause'")).await;
+    let (source, target) = Db::pair(from, to).await;
+    source.execute(TABLES).await;
+    let (runtime, pausing) = (Runtime::builder().ephemeral().start().await.unwrap(), "sink.schema-changes = 'pause'");
+    let feed = changefeed(&source, &target.uri()).settings(pausing);
+    assert_error(
+        &runtime.create(feed.clone()).await.unwrap_err(),
+        ErrorKind::Prerequisite,
+        &["no table shop.t", "v int"],
+    );
+    target.execute(TABLES).await;
+    runtime.create(feed).await.unwrap();
+    let pair = Pair { source, target, runtime };
     let changes = [("c", 2), ("d", 3)].map(|(column, id)| (format!("ALTER TABLE t ADD {column} int DEFAULT 9"), id));
     for (sql, id) in &changes {
         pair.source.execute(&format!("{sql}; INSERT INTO t (id) VALUES ({id})")).await;
