@@ -89,12 +89,12 @@ impl Sql {
     /// What must be run. It may do at once what is safe to repeat.
     pub(super) async fn order(&self, session: &mut dyn Session, change: Change<'_>) -> Result<Option<Order>> {
         let (engine, table) = (session.engine(), change.table());
+        if change.schema_change().is_some_and(|what| what.unsettles_cascades && what.handling != Handling::Echo) {
+            return Err(needs_copy(table, "may have been given the cascades of a later foreign key"));
+        }
         let Some(what) = change.schema_change().filter(|what| what.handling == Handling::Apply) else {
             return Ok(None);
         };
-        if what.unsettles_cascades {
-            return Err(needs_copy(table, "may have been given the cascades of a later foreign key"));
-        }
         let dropping = |names: Vec<&TableName>| {
             let names = Vec::from_iter(names.into_iter().map(|name| engine.quote_table(name))).join(", ");
             Order::of(Vec::from_iter((!names.is_empty()).then(|| format!("DROP TABLE IF EXISTS {names}"))))

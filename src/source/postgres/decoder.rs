@@ -1,7 +1,7 @@
 //! Turns pgoutput's messages into blocks. It waits only to look up a relation that it has not met.
 
 use std::collections::hash_map::Entry;
-use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 use std::sync::Arc;
 
 use super::layout::{Layout, Resolver, RowWriter, is_at_or_after};
@@ -39,6 +39,8 @@ struct Known {
     layout: Option<Layout>,
     /// The last transaction for which the layout's breaks were reported.
     reported: Position,
+    /// The labels that rows have had and their enums do not.
+    strays: HashSet<String>,
 }
 
 impl Decoder {
@@ -89,7 +91,12 @@ impl Decoder {
                 self.builder.commit(self.watermark(end_lsn, commit_micros))?
             }
             Message::Relation(ref relation) => {
-                let known = Known { relation: relation.clone(), layout: None, reported: Position::ZERO };
+                let known = Known {
+                    relation: relation.clone(),
+                    layout: None,
+                    reported: Position::ZERO,
+                    strays: HashSet::new(),
+                };
                 self.relations.insert(relation.id, known);
             }
             Message::Truncate(_) => return Ok(false),
@@ -119,7 +126,7 @@ impl Decoder {
         new: Option<Tuple<'_>>,
         just_now: bool,
     ) -> Result<bool> {
-        let Some(Known { layout: Some(layout), reported, .. }) = self.relations.get_mut(&relation) else {
+        let Some(Known { layout: Some(layout), reported, strays, .. }) = self.relations.get_mut(&relation) else {
             return Ok(false);
         };
         self.writer.parser.misfit = false;
@@ -138,7 +145,7 @@ impl Decoder {
                 return Ok(false);
             }
         }
-        let has_stray = self.writer.parser.strays.iter().any(|label| !layout.strays.contains(label));
+        let has_stray = self.writer.parser.strays.iter().any(|label| !strays.contains(label));
         if has_stray && !just_now {
             self.resolver.forget_types();
             return Ok(false);
@@ -157,7 +164,7 @@ impl Decoder {
         };
         // The label has been renamed since, perhaps before any edition had it. No edition explains a layout without types.
         let untyped = has_stray.then(|| {
-            layout.strays.extend(self.writer.parser.strays.drain(..));
+            strays.extend(self.writer.parser.strays.drain(..));
             let mut table = Table::clone(&layout.table);
             table.columns.iter_mut().for_each(|column| column.declared.type_id = 0);
             Arc::new(table)

@@ -4,7 +4,7 @@
 //! adds only what the log lacks: a partition's root, the primary key under REPLICA IDENTITY FULL, the order and
 //! the defaults of the key's columns, and which unique indexes there are.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
@@ -36,8 +36,6 @@ pub struct Layout {
     pub composites: Composites,
     /// When the catalog was read, by the server's clock.
     pub read_micros: i64,
-    /// The labels that rows have had and their enums do not.
-    pub strays: HashSet<String>,
     reordered: bool,
 }
 
@@ -173,16 +171,7 @@ impl Resolver {
         let reordered = !fields.is_sorted_by_key(|field| field.index);
         let table = self
             .share(Table { uniqueness: placement.root.map(|_| placement.uniqueness), ..Table::new(id, name, columns) });
-        Ok(Layout {
-            table,
-            fields,
-            partition,
-            breaks,
-            composites,
-            read_micros: placement.clock,
-            strays: HashSet::new(),
-            reordered,
-        })
+        Ok(Layout { table, fields, partition, breaks, composites, read_micros: placement.clock, reordered })
     }
 
     /// The next layouts are to have the enums' labels of today.
