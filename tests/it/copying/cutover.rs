@@ -75,7 +75,7 @@ async fn rows_that_come_between_the_check_and_the_copy_are_refused_too() {
     writer.rows("BEGIN; SELECT FROM tidemill.changefeeds FOR UPDATE").await;
     source.execute(&wide_table("late", 5)).await;
     crate::support::eventually("it is taken on", async || runtime.status(crate::sql::FEED).unwrap().copy).await;
-    writer.rows("INSERT INTO late VALUES (9, 9, 'mine'); COMMIT").await;
+    writer.rows(&format!("{}; UPDATE late SET pad = 'mine'; COMMIT", wide_table("late", 1))).await;
     assert_error(&try_catch_up(&runtime).await.unwrap_err(), ErrorKind::Prerequisite, &["shop.late already has rows"]);
     assert_eq!(target.lines("SELECT pad FROM late").await, ["mine"]);
     runtime.shutdown().await.unwrap();

@@ -11,6 +11,8 @@ use super::watcher::between;
 use crate::support::eventually;
 
 const RESUMES_WITHIN: Duration = Duration::from_secs(2);
+/// A broker that starts takes every core for seconds, which would count against another's resumption.
+static TURN: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
 
 async fn assert_rides_out(rig: Rig, outage: &str, resumption: Duration) {
     println!("{outage}: every table delivers {resumption:.2?} after the broker is ready");
@@ -22,6 +24,7 @@ async fn assert_rides_out(rig: Rig, outage: &str, resumption: Duration) {
 #[tokio::test]
 #[ignore = "needs servers: tests/run"]
 async fn frozen_for_thirty_seconds() {
+    let _turn = TURN.lock().await;
     let rig = World::new().await.run("").await;
     rig.world.broker.freeze();
     let outage = SystemTime::now();
@@ -35,6 +38,7 @@ async fn frozen_for_thirty_seconds() {
 #[tokio::test]
 #[ignore = "needs servers: tests/run"]
 async fn killed_and_restarted() {
+    let _turn = TURN.lock().await;
     let mut rig = World::new().await.run("").await;
     rig.world.broker.kill();
     let outage = SystemTime::now();
@@ -48,6 +52,7 @@ async fn killed_and_restarted() {
 #[tokio::test]
 #[ignore = "needs servers: tests/run"]
 async fn its_connections_cut_every_second() {
+    let _turn = TURN.lock().await;
     const CUTS: usize = 10;
     let rig = World::new().await.run("").await;
     let (began, mut cuts) = (SystemTime::now(), Vec::new());
@@ -69,6 +74,7 @@ async fn its_connections_cut_every_second() {
 #[tokio::test]
 #[ignore = "needs servers: tests/run"]
 async fn down_for_longer_than_the_retry_limit() {
+    let _turn = TURN.lock().await;
     let rig = World::new().await.run("sink.retry-limit = '3s'").await;
     rig.world.broker.freeze();
     let outage = SystemTime::now();
