@@ -26,8 +26,7 @@ pub(super) struct Addition {
 /// A table that the changefeed has.
 struct Had<'a> {
     record: &'a TableRecord,
-    /// None once the sink has dropped it.
-    in_sink: Option<TableName>,
+    in_sink: BTreeSet<TableName>,
     today: Option<&'a TableInfo>,
     columns: Vec<String>,
     debt: Option<Arc<SchemaChange>>,
@@ -48,7 +47,7 @@ impl Hub {
         let checkpoint = self.with_run(&stored.definition.id, |run| run.report.checkpoint.position);
         let checkpoint = checkpoint.unwrap_or_else(|| self.ledger().catalog().checkpoint(stored).position);
         let had = |record: &'a TableRecord| {
-            let (today, in_sink) = (listed.get(&record.id).copied(), self.name_in_sink(stored, record));
+            let (today, in_sink) = (listed.get(&record.id).copied(), self.names_in_sink(stored, record));
             let (catalog, name) = (self.ledger().catalog(), today.map_or(&record.name, |it| &it.name));
             let schema = catalog.schema(stored.incarnation, record);
             let stage =
@@ -109,7 +108,7 @@ impl Hub {
         let new = Vec::from_iter(tables.iter().filter(is_new));
         let claimed = spread(&mut had, &new);
 
-        let holders = BTreeMap::from_iter(had.iter().filter_map(|it| Some((it.in_sink.as_ref()?, it))));
+        let holders = BTreeMap::from_iter(had.iter().flat_map(|it| it.in_sink.iter().map(move |name| (name, it))));
         let add = |table: &TableInfo, own: Option<&Had<'_>>| {
             // The sink may still have the start of a copy that ended when the table was left out.
             let last = stored.and_then(|it| self.ledger().catalog().copies.get(&(it.incarnation, table.id)).cloned());
@@ -117,10 +116,10 @@ impl Hub {
             let holder = holders.get(&table.name);
             let mut cause = own.and_then(|own| own.debt.as_deref()).cloned().unwrap_or_default();
             let former =
-                own.and_then(|own| own.in_sink.clone()).filter(|name| *name != table.name && !claimed.contains(name));
+                own.iter().flat_map(|own| &own.in_sink).filter(|name| **name != table.name && !claimed.contains(name));
             let evicted = holder.filter(|holder| holder.record.id != table.id);
             cause.columns.extend(evicted.iter().flat_map(|it| &it.columns).cloned().map(ColumnChange::Drop));
-            cause.renames = former.map(|old| (old, table.name.clone())).into_iter().collect();
+            cause.renames = former.map(|old| (old.clone(), table.name.clone())).collect();
             let has_cause = own.is_some_and(|own| own.debt.is_some()) || evicted.is_some() || !cause.renames.is_empty();
             Addition {
                 table: table.clone(),
@@ -138,11 +137,11 @@ impl Hub {
         }));
         let (mut kept, has_others) = (Vec::new(), !added.is_empty());
         for table in &had {
-            match (table.today, &table.in_sink) {
+            match (table.today, table.in_sink.iter().find(|name| !claimed.contains(name))) {
                 (today, _) if !filter.matches(today.map_or(&table.record.name, |it| &it.name)) => {}
                 (Some(today), _) if table.starts_over => added.push(add(today, Some(table))),
                 (Some(today), _) => kept.push(TableRecord { name: today.name.clone(), ..table.record.clone() }),
-                (None, Some(name)) if table.starts_over && !claimed.contains(name) => {
+                (None, Some(name)) if table.starts_over => {
                     added.push(add(&unlisted(table.record.id, name.clone()), Some(table)))
                 }
                 (None, in_sink) if table.starts_over || in_sink.is_none() && has_others => {}
@@ -162,10 +161,9 @@ fn spread(had: &mut [Had<'_>], new: &[&TableInfo]) -> BTreeSet<TableName> {
         let before = (claimed.len(), vacated.len());
         for table in had.iter_mut() {
             let today = table.today.map(|it| &it.name);
-            table.starts_over |= table.in_sink.as_ref().is_some_and(|it| claimed.contains(it))
-                || today.is_some_and(|it| vacated.contains(it));
+            table.starts_over |= !table.in_sink.is_disjoint(&claimed) || today.is_some_and(|it| vacated.contains(it));
             claimed.extend(today.filter(|_| table.starts_over).cloned());
-            vacated.extend(table.in_sink.as_ref().filter(|_| table.starts_over).cloned());
+            vacated.extend(table.in_sink.iter().filter(|_| table.starts_over).cloned());
         }
         if before == (claimed.len(), vacated.len()) {
             return claimed;

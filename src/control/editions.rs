@@ -1,7 +1,7 @@
 //! Follows the schemas of a source whose log does not have their changes: it polls the tables' editions, and tells the
 //! Dispatchers what must come before a change with a new layout. `design/schemas.md` has the argument.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::catalog::{ChangefeedRecord, Debt, Record, SchemaRecord, TableRecord};
@@ -14,7 +14,7 @@ use crate::change::{
 };
 use crate::config::OnSchemaChange;
 use crate::error::Result;
-use crate::protocol::{Ruling, Step, ToMaintainer, quiet_version};
+use crate::protocol::{CopyOrder, CopyStage, Ruling, Step, ToMaintainer, quiet_version};
 
 /// A table that is not as a changefeed's sink has it.
 #[derive(Clone, Copy)]
@@ -176,7 +176,7 @@ impl Hub {
         };
         let Some(mut change) = change else { return Ok(None) };
         let has_name =
-            |other: &TableRecord| other.id != table && self.name_in_sink(record, other).as_ref() == Some(&next.name);
+            |other: &TableRecord| other.id != table && self.names_in_sink(record, other).contains(&next.name);
         if !change.renames.is_empty() && record.tables.iter().any(has_name) {
             change.rows = RowEffect::Unknown;
         }
@@ -198,12 +198,18 @@ impl Hub {
         Ok(Some((step, SchemaRecord { known, since, pending, is_dropped, ..schema })))
     }
 
-    /// None once the sink has dropped it.
-    pub(super) fn name_in_sink(&self, record: &ChangefeedRecord, table: &TableRecord) -> Option<TableName> {
-        let schema = self.ledger().catalog().schema(record.incarnation, table);
-        let former =
-            schema.pending.as_ref().and_then(|step| Some(step.table.change.as_ref()?.renames.first()?.0.clone()));
-        let is_gone = schema.is_dropped && schema.pending.is_none();
-        (!is_gone).then(|| former.or(schema.known.map(|it| it.name.clone())).unwrap_or_else(|| table.name.clone()))
+    /// The names that the sink may have it under: several while a rename is on its way, and none once it is dropped.
+    pub(super) fn names_in_sink(&self, record: &ChangefeedRecord, table: &TableRecord) -> BTreeSet<TableName> {
+        let catalog = self.ledger().catalog();
+        let schema = catalog.schema(record.incarnation, table);
+        if schema.is_dropped && schema.pending.is_none() {
+            return BTreeSet::new();
+        }
+        let is_unfinished =
+            |order: &&CopyOrder| catalog.copy_state(record.incarnation, table.id, order).stage != CopyStage::Done;
+        let cause = table.copy.as_ref().filter(is_unfinished).and_then(|order| order.cause.as_ref());
+        let on_their_way = schema.pending.iter().flat_map(|step| &step.table.change).chain(cause);
+        let former = on_their_way.flat_map(|change| change.renames.iter().map(|(old, _)| old));
+        former.chain([schema.known.as_ref().map_or(&table.name, |it| &it.name)]).cloned().collect()
     }
 }

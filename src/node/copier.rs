@@ -171,7 +171,9 @@ impl<'a> Copier<'a> {
             let (mut table, options) = (self.tables.remove(index), &self.courier.post.plan.sink.options);
             let handling =
                 if options.schema_changes == OnSchemaChange::Pause { Handling::ByUser } else { Handling::Apply };
-            let drop = SchemaChange { handling, ..SchemaChange::new(SchemaChangeKind::Drop) };
+            // The sink may still have it under an earlier name.
+            let renames = table.order.cause.as_ref().map(|cause| cause.renames.clone()).unwrap_or_default();
+            let drop = SchemaChange { handling, renames, ..SchemaChange::new(SchemaChangeKind::Drop) };
             let ddl = options.shape_ddl(&bare, &drop, &bare.name);
             let block = table.number(Block::marker(Op::Ddl, &ddl, false))?;
             self.courier.call(vec![(table.id, Some(table.state.clone()))], 0, None).await;

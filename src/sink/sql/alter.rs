@@ -100,7 +100,7 @@ impl Sql {
             Order::of(Vec::from_iter((!names.is_empty()).then(|| format!("DROP TABLE IF EXISTS {names}"))))
         };
         match what.kind {
-            Kind::Drop => return Ok(dropping(vec![&table.name])),
+            Kind::Drop => return Ok(dropping(what.renames.iter().map(|(old, _)| old).chain([&table.name]).collect())),
             Kind::DropSchema => return Ok(dropping(what.tables.iter().map(|(_, name)| name).collect())),
             Kind::CreateSchema if has_schema(session, &table.name.schema).await? => return Ok(None),
             Kind::AlterSchema if !has_schema(session, &table.name.schema).await? => return Ok(None),

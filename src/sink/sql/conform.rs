@@ -93,9 +93,10 @@ impl Sql {
         is_mirror: bool,
     ) -> Result<()> {
         let (engine, quoted) = (session.engine(), session.engine().quote_table(&table.name));
-        if let [(former, _)] = &*cause.renames
-            && session.describe(former).await?.is_some()
-        {
+        for (former, _) in cause.renames.iter() {
+            if session.describe(former).await?.is_none() {
+                continue;
+            }
             make_schemas(session, &[&table.name]).await?;
             let statements = match session.describe(&table.name).await? {
                 Some(_) => vec![format!("DROP TABLE {}", engine.quote_table(former))],

@@ -34,6 +34,8 @@ mod with_schema_changes {
 }
 
 const KILLS: usize = 4;
+/// Without an end to them a busy machine would always be copying, and so never split a table.
+const SCHEMA_CHANGES: u32 = 30;
 const TABLES: [&str; 4] = ["wide", "pairs", "seats", "bag"];
 
 /// A column of `wide`: its type on PostgreSQL and on MySQL, and a random literal.
@@ -173,7 +175,12 @@ async fn run(from: Engine, to: Engine, mut designer: Option<Designer>) {
             );
             sql.rows(&format!("BEGIN; {}; COMMIT", steps.join(";"))).await;
             if let Some(designer) = &mut designer {
-                sql.rows(&if random.u8(..25) == 0 { designer.change() } else { designer.write(fresh.start) }).await;
+                sql.rows(&if random.u8(..25) == 0 && designer.changes < SCHEMA_CHANGES {
+                    designer.change()
+                } else {
+                    designer.write(fresh.start)
+                })
+                .await;
             }
             // It sets the rate, and waits for nothing.
             tokio::time::sleep(Duration::from_millis(10)).await;
