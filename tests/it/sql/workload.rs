@@ -197,7 +197,8 @@ async fn run(from: Engine, to: Engine, mut designer: Option<Designer>) {
             command.env(HOST, json!(part).to_string());
             let mut process = Process::start(command);
             // Once lost connections have made its nodes cool down, it splits nothing more.
-            tokio::time::timeout(Duration::from_secs(8), process.line("done: Split")).await.ok();
+            let awaited = if kills > KILLS { "done: Merge" } else { "done: Split" };
+            tokio::time::timeout(Duration::from_secs(8), process.line(awaited)).await.ok();
             tokio::time::sleep(Duration::from_millis(random.u64(..2_500))).await;
             let killed = process.signal(libc::SIGKILL).await;
             assert_eq!(killed.status.code(), None, "it ended by itself: {}", killed.stderr);
