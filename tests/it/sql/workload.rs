@@ -203,8 +203,9 @@ async fn run(from: Engine, to: Engine, mut designer: Option<Designer>) {
             let killed = process.signal(libc::SIGKILL).await;
             assert_eq!(killed.status.code(), None, "it ended by itself: {}", killed.stderr);
             output += &killed.stdout;
+            // A move that a busy machine has not managed under load is made while the changefeed catches up.
+            is_calm.store(kills >= KILLS, Relaxed);
         }
-        is_calm.store(true, Relaxed);
         (count(&output), kills)
     };
     let ((), ([moves, splits, merges], kills)) = tokio::join!(write, kill);
