@@ -6,9 +6,13 @@ mod mysql;
 mod postgres;
 mod targets;
 
+use std::path::Path;
+
 use tidemill::{Changefeed, Runtime};
+use tokio::process::Command;
 
 use crate::sql::{Db, Engine, FEED, at_once, changefeed, start, try_catch_up};
+use crate::support::process::{Process, tidemill};
 
 /// A changefeed between two databases.
 struct Pair {
@@ -75,6 +79,17 @@ impl Pair {
         assert_eq!(self.runtime.faults(FEED), []);
         self.runtime.shutdown().await.unwrap();
     }
+}
+
+/// `tidemill run` between the two, on a data directory in `folder`.
+fn command(source: &Db, target: &Db, folder: &Path) -> Command {
+    tidemill(folder, &["run", "--source-uri", &source.uri(), "--sink-uri", &target.uri(), "--data-dir", "data"])
+}
+
+async fn run_until_caught_up(source: &Db, target: &Db, folder: &Path) {
+    let mut command = command(source, target, folder);
+    command.arg("--until-caught-up");
+    Process::run(command).await.succeeded();
 }
 
 /// Makes a test of an async function for each pair of engines that matters to it.

@@ -2,9 +2,8 @@
 
 use tidemill::{Destination, NodeId, Ordering, Runtime};
 
-use super::{Pair, on_pairs};
+use super::{Pair, on_pairs, run_until_caught_up};
 use crate::sql::{Db, Engine, FEED, changefeed, try_catch_up};
-use crate::support::process::{Process, tidemill};
 
 on_pairs!(every_kind_of_statement_arrives:
     on_mysql(MySql, MySql), on_mariadb(MariaDb, MariaDb), on_mysql_to_postgres(MySql, Postgres), from_mariadb_on_mysql(MariaDb, MySql));
@@ -94,8 +93,6 @@ async fn cascades_are_those_of_their_time(from: Engine, to: Engine) {
         key("f", "p", "p")
     );
     let ((source, target), folder) = (Db::pair(from, to).await, tempfile::tempdir().unwrap());
-    let (reads, writes) = (source.uri(), target.uri());
-    let args = ["run", "--source-uri", &reads, "--sink-uri", &writes, "--data-dir", "data", "--until-caught-up"];
     for sql in [
         setup,
         "DELETE FROM p WHERE id = 1; RENAME TABLE c TO d".to_owned(),
@@ -106,7 +103,7 @@ async fn cascades_are_those_of_their_time(from: Engine, to: Engine) {
         format!("DELETE FROM q WHERE id = 6; INSERT INTO q VALUES (6); ALTER TABLE d ADD {}", key("h", "q", "q")),
     ] {
         source.execute(&sql).await;
-        Process::run(tidemill(folder.path(), &args)).await.succeeded();
+        run_until_caught_up(&source, &target, folder.path()).await;
         assert_eq!(target.contents().await, source.contents().await, "{sql}");
     }
 }

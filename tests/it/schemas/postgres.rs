@@ -1,9 +1,9 @@
 //! A PostgreSQL source, whose changes are read from its catalog by a user with no special rights.
 
-use super::{Pair, on_pairs};
+use super::{Pair, command, on_pairs, run_until_caught_up};
 use crate::sql::{Db, Engine, FEED};
 use crate::support::eventually;
-use crate::support::process::{Process, tidemill};
+use crate::support::process::Process;
 
 on_pairs!(d4_old_rows_get_a_constant_and_otherwise_a_copy: to_postgres(Postgres, Postgres), to_mariadb(Postgres, MariaDb));
 on_pairs!(d5_a_rename_is_told_from_a_drop_and_an_add: to_postgres(Postgres, Postgres), on_mysql(Postgres, MySql));
@@ -110,12 +110,10 @@ async fn a_quiet_table_is_followed_unasked() {
 #[ignore = "needs servers: tests/run"]
 async fn editions_outlast_the_process_and_are_read_once_more_before_it_ends() {
     let ((source, target), folder) = (Db::pair(Engine::Postgres, Engine::Postgres).await, tempfile::tempdir().unwrap());
-    let (from, to) = (source.uri(), target.uri());
-    let args = ["run", "--source-uri", &from, "--sink-uri", &to, "--data-dir", "data", "--until-caught-up"];
     for sql in [TABLES, "ALTER TABLE t RENAME v TO w", "ALTER TABLE t ALTER w TYPE int USING w * 10; DROP TABLE other"]
     {
         source.execute(sql).await;
-        Process::run(tidemill(folder.path(), &args)).await.succeeded();
+        run_until_caught_up(&source, &target, folder.path()).await;
         assert_eq!(target.contents().await, source.contents().await, "{sql}");
     }
 }
@@ -125,10 +123,8 @@ async fn editions_outlast_the_process_and_are_read_once_more_before_it_ends() {
 #[ignore = "needs servers: tests/run"]
 async fn a_new_table_is_not_made_before_the_changefeed_has_it() {
     let ((source, target), folder) = (Db::pair(Engine::Postgres, Engine::Postgres).await, tempfile::tempdir().unwrap());
-    let (from, to) = (source.uri(), target.uri());
-    let args = ["run", "--source-uri", &from, "--sink-uri", &to, "--data-dir", "data", "--until-caught-up"];
     source.execute(TABLES).await;
-    let process = Process::start(tidemill(folder.path(), &args[..7])).ready().await;
+    let process = Process::start(command(&source, &target, folder.path())).ready().await;
     // Each table takes a while, so the first is made long before the last.
     source.execute(&String::from_iter((0..20).map(|n| format!("CREATE TABLE n{n} (id int PRIMARY KEY);")))).await;
     let made = "SELECT tablename FROM pg_tables WHERE schemaname = 'shop' AND tablename LIKE 'n%'";
@@ -136,6 +132,6 @@ async fn a_new_table_is_not_made_before_the_changefeed_has_it() {
     process.signal(libc::SIGKILL).await;
     let change = |n| if n % 2 == 0 { format!("DROP TABLE n{n};") } else { format!("ALTER TABLE n{n} ADD c int;") };
     source.execute(&String::from_iter((0..20).map(change))).await;
-    Process::run(tidemill(folder.path(), &args)).await.succeeded();
+    run_until_caught_up(&source, &target, folder.path()).await;
     assert_eq!(target.contents().await, source.contents().await);
 }
