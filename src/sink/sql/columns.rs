@@ -57,14 +57,6 @@ impl<'a> Alteration<'a> {
         Self { engine, name, source, indexes, drops, renames, retypes, adds, using }
     }
 
-    fn its(&self) -> String {
-        let [schema, table] = [&self.name.schema, &self.name.table].map(|name| self.engine.literal(name));
-        match self.engine {
-            Engine::Postgres => format!("schemaname = {schema} AND tablename = {table}"),
-            _ => format!("TABLE_SCHEMA = {schema} AND TABLE_NAME = {table}"),
-        }
-    }
-
     /// Those that the table has, and says how many they are.
     pub async fn drop_indexes(&mut self, session: &mut dyn Session, names: Vec<String>) -> Result<usize> {
         if !names.is_empty() {
@@ -73,7 +65,7 @@ impl<'a> Alteration<'a> {
             } else {
                 "INDEX_NAME FROM information_schema.STATISTICS"
             };
-            let present = session.query(&format!("SELECT {from} WHERE {}", self.its())).await?.concat();
+            let present = session.query(&format!("SELECT {from} WHERE {}", self.engine.its(self.name))).await?.concat();
             self.indexes.extend(names.into_iter().filter(|name| present.contains(name) && name != "PRIMARY"));
         }
         Ok(self.indexes.len())
@@ -82,7 +74,7 @@ impl<'a> Alteration<'a> {
     /// MySQL would keep the rest of such an index, which may then refuse rows, or refuse a column that has no limit.
     async fn drop_indexes_on(&mut self, session: &mut dyn Session, slot: &Slot) -> Result<()> {
         if self.engine != Engine::Postgres {
-            let (its, column) = (self.its(), self.engine.literal(&slot.name));
+            let (its, column) = (self.engine.its(self.name), self.engine.literal(&slot.name));
             let query = format!(
                 "SELECT INDEX_NAME FROM information_schema.STATISTICS WHERE {its} AND COLUMN_NAME = {column} AND SUB_PART IS NULL"
             );

@@ -39,10 +39,9 @@ async fn unique_indexes(
         ),
         _ => format!(
             "SELECT INDEX_NAME = 'PRIMARY', CONCAT({}, REPLACE(INDEX_NAME, '`', '``'), '`'), COLUMN_NAME FROM information_schema.STATISTICS
-             WHERE TABLE_SCHEMA = {} AND TABLE_NAME = {} AND NON_UNIQUE = 0 AND COLUMN_NAME IS NOT NULL",
+             WHERE {} AND NON_UNIQUE = 0 AND COLUMN_NAME IS NOT NULL",
             engine.literal(&format!("ALTER TABLE {} DROP INDEX `", engine.quote_table(name))),
-            engine.literal(&name.schema),
-            engine.literal(&name.table)
+            engine.its(name)
         ),
     };
     let mut indexes = BTreeMap::<_, BTreeSet<_>>::new();

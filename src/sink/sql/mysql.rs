@@ -264,7 +264,7 @@ impl Session for Link {
 
     async fn describe(&mut self, name: &TableName) -> Result<Option<Described>> {
         let (schema, table) = (literal(&name.schema), literal(&name.table));
-        let its = format!("TABLE_SCHEMA = {schema} AND TABLE_NAME = {table}");
+        let its = self.engine().its(name);
         let engine = format!(
             "SELECT t.ENGINE, TRANSACTIONS, TABLE_COMMENT FROM information_schema.TABLES t
              LEFT JOIN information_schema.ENGINES e ON e.ENGINE = t.ENGINE WHERE {its}"

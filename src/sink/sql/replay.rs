@@ -20,11 +20,7 @@ pub(super) async fn replay(
     statement: &Statement,
 ) -> Result<Option<Order>> {
     let engine = session.engine();
-    let its = format!(
-        "TABLE_SCHEMA = {} AND TABLE_NAME = {}",
-        engine.literal(&table.name.schema),
-        engine.literal(&table.name.table)
-    );
+    let its = engine.its(&table.name);
     let partitions =
         format!("SELECT 1 FROM information_schema.PARTITIONS WHERE {its} AND PARTITION_NAME IS NOT NULL LIMIT 1");
     if statement.needs_partitions && session.query(&partitions).await?.is_empty() {

@@ -30,6 +30,15 @@ impl Engine {
         format!("{quote}{}{quote}", name.replace(quote, &quote.repeat(2)))
     }
 
+    /// The condition that finds a table's rows in `pg_indexes`, or in MySQL's `information_schema`.
+    pub fn its(self, name: &TableName) -> String {
+        let [schema, table] = [&name.schema, &name.table].map(|name| self.literal(name));
+        match self {
+            Self::Postgres => format!("schemaname = {schema} AND tablename = {table}"),
+            Self::MySql | Self::MariaDb => format!("TABLE_SCHEMA = {schema} AND TABLE_NAME = {table}"),
+        }
+    }
+
     pub fn quote_table(self, name: &TableName) -> String {
         format!("{}.{}", self.quote(&name.schema), self.quote(&name.table))
     }

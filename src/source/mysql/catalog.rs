@@ -108,14 +108,18 @@ pub async fn name_of(server: &Server, table: TableId) -> Result<TableName> {
     name.ok_or_else(|| dropped("a table"))
 }
 
+/// The condition that finds a table's rows in `information_schema`.
+pub fn its(name: &TableName) -> String {
+    format!("TABLE_SCHEMA = {} AND TABLE_NAME = {}", literal(&name.schema), literal(&name.table))
+}
+
 /// The catalog hides a table that this user may not read, and a query tells that from one which is not there.
 pub async fn has(server: &Server, name: &TableName) -> Result<bool> {
     let probe = format!(
-        "SELECT 1 FROM {} LIMIT 0; SELECT 1 FROM information_schema.TABLES WHERE TABLE_SCHEMA = {} AND TABLE_NAME = {}
+        "SELECT 1 FROM {} LIMIT 0; SELECT 1 FROM information_schema.TABLES WHERE {}
          AND TABLE_TYPE IN ('BASE TABLE', 'SYSTEM VERSIONED')",
         quote_table(name),
-        literal(&name.schema),
-        literal(&name.table)
+        its(name)
     );
     let ask = async |sql: &mut Connection| match sql.rows(&probe).await {
         Err(fault) if fault.code.is_some_and(|it| code::NOT_THERE.contains(&it)) => Ok(false),
@@ -221,7 +225,7 @@ impl ForeignKeys {
 
 /// Empty if there is no such table. The second is true for a column in MariaDB's old format with fractions of a second.
 pub async fn columns(server: &Server, name: &TableName) -> Result<Vec<(Spec, bool)>> {
-    let its = format!("TABLE_SCHEMA = {} AND TABLE_NAME = {}", literal(&name.schema), literal(&name.table));
+    let its = its(name);
     let key = format!(
         "SELECT COLUMN_NAME FROM information_schema.STATISTICS WHERE {its} AND INDEX_NAME = 'PRIMARY' ORDER BY SEQ_IN_INDEX"
     );

@@ -1,15 +1,12 @@
 //! What a copy needs to know of a table beyond its columns: its size, its indexes and counter, and the order of its key.
 
 use super::catalog;
+use super::catalog::its;
 use super::server::Server;
 use crate::change::{Column, Index, Table, TableName, Type};
-use crate::client::mysql::{Record, literal, partitioning, quote_name, quote_table};
+use crate::client::mysql::{Record, partitioning, quote_name, quote_table};
 use crate::error::{Error, ErrorKind, Result};
 use crate::source::scan::{Order, SortColumn};
-
-fn its(name: &TableName) -> String {
-    format!("TABLE_SCHEMA = {} AND TABLE_NAME = {}", literal(&name.schema), literal(&name.table))
-}
 
 pub struct Size {
     pub rows: u64,

@@ -123,8 +123,12 @@ impl Rows {
     ) -> Result<bool> {
         let renames_column = change.columns.iter().any(|it| matches!(it, ColumnChange::Rename(..)));
         let is_altered = change.kind == SchemaChangeKind::Alter && (may_add_key || renames_column);
-        if position > self.keys_reach || !is_altered && change.renames.is_empty() || change.unsettles_cascades {
-            return Ok(position <= self.keys_reach && change.unsettles_cascades);
+        if position > self.keys_reach {
+            return Ok(false);
+        } else if change.unsettles_cascades {
+            return Ok(true);
+        } else if !is_altered && change.renames.is_empty() {
+            return Ok(false);
         }
         self.load_keys().await?;
         let mut names = change.renames.iter().map(|(_, new)| new).chain(is_altered.then_some(table));
