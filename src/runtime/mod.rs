@@ -116,7 +116,8 @@ impl Runtime {
     }
 
     /// Waits until all that was committed before this call is copied or delivered, and returns the stored checkpoint.
-    /// Fails if the changefeed fails or stops first.
+    /// Fails if the changefeed fails or stops first. A subscriber must go on taking batches meanwhile: even after the
+    /// last change, one more may be needed to end its transaction.
     pub async fn caught_up(&self, id: &str) -> Result<Position> {
         let id = id.to_owned();
         self.watch(async move |hub| hub.caught_up(&id).await).await

@@ -18,12 +18,15 @@ fn changefeed(id: &str, db: &Database, table: &str) -> Changefeed {
     Changefeed::new(id, db.uri()).tables([format!("public.{table}")]).snapshot(Snapshot::Never)
 }
 
-/// Takes and acknowledges that many changes.
+/// Takes and acknowledges that many changes, and the end of their transaction, which may come in a batch of its own.
 async fn take(batches: &mut Batches, count: usize) -> Vec<String> {
-    let mut lines = Vec::new();
-    while lines.len() < count {
+    let (mut lines, mut is_open) = (Vec::new(), false);
+    while lines.len() < count || is_open {
         let batch = timeout(PATIENCE, batches.next()).await.unwrap().unwrap().unwrap();
         lines.extend(batch.changes().map(line));
+        is_open = !batch.ends_transaction();
+        if is_open {
+        }
         batch.ack();
     }
     lines
