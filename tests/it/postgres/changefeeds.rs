@@ -25,8 +25,6 @@ async fn take(batches: &mut Batches, count: usize) -> Vec<String> {
         let batch = timeout(PATIENCE, batches.next()).await.unwrap().unwrap().unwrap();
         lines.extend(batch.changes().map(line));
         is_open = !batch.ends_transaction();
-        if is_open {
-        }
         batch.ack();
     }
     lines
