@@ -4,15 +4,17 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+use crate::change::{Change, ChangeName};
+
 /// The result of any Tidemill operation.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// How to go on after a table's changes have a gap.
-pub(crate) const RELOAD_TABLE: &str = "copy the table again, with `tidemill run --resync TABLE` or Runtime::resync; \
-                                       or exclude the table from the filter and resume";
+pub(crate) const RELOAD_TABLE: &str = "copy the table again, with `tidemill changefeed resync`, `tidemill run --resync TABLE` \
+                                       or Runtime::resync; or exclude the table from the filter and resume";
 
 /// What to do once all tables may have missed changes.
-pub(crate) const START_OVER: &str = "copy all tables again, with `tidemill run --resync '*.*'` or Runtime::resync";
+pub(crate) const START_OVER: &str = "copy all tables again, with `tidemill changefeed resync --table '*.*'`, `tidemill run --resync '*.*'` or Runtime::resync";
 
 /// What went wrong and how to fix it. It never holds a secret.
 ///
@@ -25,6 +27,8 @@ struct Detail {
     kind: ErrorKind,
     cause: String,
     remedy: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    change: Option<ChangeName>,
 }
 
 /// The kind of an [`Error`]. A source or a sink classes its errors by choosing one.
@@ -34,6 +38,10 @@ struct Detail {
 pub enum ErrorKind {
     /// A URI, setting, filter or request is wrong.
     Config,
+    /// There is no changefeed with that id.
+    UnknownChangefeed,
+    /// There is a changefeed with that id already.
+    DuplicateChangefeed,
     /// Credentials or privileges were refused.
     Denied,
     /// A server is not set up for the job, or a table cannot be captured as it is.
@@ -69,7 +77,15 @@ pub enum Class {
 impl Error {
     /// An error with its cause, and the remedy as an instruction ("raise max_wal_senders").
     pub fn new(kind: ErrorKind, cause: impl Into<String>, remedy: impl Into<String>) -> Self {
-        Self(Box::new(Detail { kind, cause: cause.into(), remedy: remedy.into() }))
+        Self(Box::new(Detail { kind, cause: cause.into(), remedy: remedy.into(), change: None }))
+    }
+
+    /// Says that this one change is at fault, so that [`Runtime::skip`](crate::Runtime::skip) can pass it. A copied row
+    /// or a schema change cannot be passed, and is not named.
+    #[must_use]
+    pub fn at(mut self, change: Change<'_>) -> Self {
+        self.0.change = ChangeName::of(change);
+        self
     }
 
     pub(crate) fn config(cause: impl Into<String>, remedy: impl Into<String>) -> Self {
@@ -106,12 +122,19 @@ impl Error {
         &self.0.remedy
     }
 
+    /// The one change that is at fault, if that is known.
+    pub fn change(&self) -> Option<&ChangeName> {
+        self.0.change.as_ref()
+    }
+
     /// The smallest response that can work.
     pub fn class(&self) -> Class {
         match self.kind() {
             ErrorKind::Unavailable => Class::Retry,
             ErrorKind::Interrupted => Class::Rebuild,
             ErrorKind::Config
+            | ErrorKind::UnknownChangefeed
+            | ErrorKind::DuplicateChangefeed
             | ErrorKind::Denied
             | ErrorKind::Prerequisite
             | ErrorKind::HistoryGone

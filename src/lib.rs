@@ -6,6 +6,7 @@
 //! | Run changefeeds | [`Runtime`], [`Changefeed`] |
 //! | Read changes | [`Batches`], [`Batch`], [`Change`] |
 //! | Compare two databases | [`Verification`] |
+//! | Serve the HTTP API, metrics and dashboard | `api`, with the `http` feature |
 //! | Write a sink | [`Sink`] |
 //! | Write a source | [`Source`], [`BlockBuilder`] |
 //!
@@ -31,6 +32,8 @@
 
 mod actor;
 mod advice;
+#[cfg(feature = "http")]
+pub mod api;
 mod change;
 #[cfg(any(feature = "postgres", feature = "mysql"))]
 mod client;
@@ -46,6 +49,7 @@ mod source;
 mod store;
 #[cfg(feature = "testkit")]
 pub mod testkit;
+mod units;
 #[cfg(any(feature = "postgres", feature = "mysql"))]
 mod verify;
 
@@ -54,11 +58,13 @@ pub use async_trait::async_trait;
 pub use change::*;
 pub use config::{Changefeed, ExistingRows, Ordering, Snapshot, Uri};
 pub use control::{
-    ControlEvent, ControlEventKind, ControlEvents, CopyProgress, Fault, Response, SpanStatus, State, Status,
+    ControlEvent, ControlEventKind, ControlEvents, CopyProgress, Description, Explanation, Fault, Response, Sample,
+    Skip, SpanStatus, State, Status,
 };
 pub use error::{Class, Error, ErrorKind, Result};
 pub use protocol::{
     Attempt, BlockedBy, CatchUp, CatchUpStage, MoveId, MoveKind, MoveOutcome, MoveStatus, MoveStep, NodeStatus, Stage,
+    SubscriptionStatus,
 };
 pub use runtime::{Batches, Builder, Destination, Runtime};
 #[cfg(any(feature = "postgres", feature = "mysql"))]

@@ -19,6 +19,7 @@ mod replication;
 mod report;
 mod schemas;
 mod server;
+mod status;
 mod topic;
 mod workload;
 
@@ -63,6 +64,8 @@ enum Part {
     PostgresSchemas,
     /// The same, from MySQL into another
     MysqlSchemas,
+    /// Status calls with 100,000 tables, under load
+    Status,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -147,6 +150,7 @@ fn measure(part: Part, backlog: Backlog, options: &Options) -> Result {
         Part::Copy => copy::measure(&server, None, workload, options),
         Part::PostgresCopy | Part::MysqlCopy => copy::measure(&server, Some(&Server::target()?), workload, options),
         Part::PostgresSchemas | Part::MysqlSchemas => schemas::measure(&server, &Server::target()?, options),
+        Part::Status => status::measure(&server, options),
         Part::Moves => moves::measure(&server, options),
         Part::Latency => latency::measure(&server, options),
     }
@@ -160,7 +164,10 @@ fn serve(part: Part, backlog: Backlog) -> Result {
     command.args(engine).args((backlog == Backlog::W2).then_some("--sysbench"));
     command.args(matches!(part, Part::Moves | Part::Kafka).then_some("--kafka"));
     command.args((part == Part::MysqlCopy).then_some("--mysql-clients"));
-    if !matches!(part, Part::W1 | Part::W2 | Part::Latency | Part::Moves | Part::Kafka | Part::Mysql | Part::Copy) {
+    if !matches!(
+        part,
+        Part::W1 | Part::W2 | Part::Latency | Part::Moves | Part::Kafka | Part::Mysql | Part::Copy | Part::Status
+    ) {
         command.arg(&script).args(engine).arg("--target");
     }
     command.arg(std::env::current_exe()?).args(["--served", &name(part), "--served-backlog", &name(backlog)]);

@@ -10,7 +10,7 @@ use tidemill::{Changefeed, Destination, MoveOutcome, NodeId, Runtime, Snapshot, 
 use tokio::time::sleep;
 
 use crate::counted::Counted;
-use crate::report::{self, Spread, Target};
+use crate::report::{self, Spread, Target, percentile_ms};
 use crate::server::Server;
 use crate::topic::{Arrival, Listener};
 use crate::workload::Workload;
@@ -167,8 +167,4 @@ fn longest_gap(arrivals: &[Arrival], period: &Period) -> Duration {
 fn delays(arrivals: &[Arrival], period: &Period) -> Vec<Duration> {
     let committed = arrivals.iter().filter(|arrival| period.contains(&arrival.committed));
     committed.filter_map(|arrival| arrival.at.duration_since(arrival.committed).ok()).collect()
-}
-
-fn percentile_ms(times: Vec<Duration>, percent: usize) -> f64 {
-    report::percentile(times, percent).map_or(f64::NAN, |time| time.as_secs_f64() * 1e3)
 }

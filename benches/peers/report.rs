@@ -1,6 +1,7 @@
 //! Figures over several runs, and the Markdown that shows them beside the targets.
 
 use std::fmt;
+use std::time::Duration;
 
 use crate::Result;
 use crate::server::Server;
@@ -34,6 +35,10 @@ pub fn percentile<T: Ord>(mut values: Vec<T>, percent: usize) -> Option<T> {
     values.sort_unstable();
     values.truncate((values.len() * percent).div_ceil(100));
     values.pop()
+}
+
+pub fn percentile_ms(times: Vec<Duration>, percent: usize) -> f64 {
+    percentile(times, percent).map_or(f64::NAN, |time| time.as_secs_f64() * 1e3)
 }
 
 pub enum Target {

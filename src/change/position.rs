@@ -3,6 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 use std::sync::Arc;
+use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
@@ -113,12 +114,30 @@ impl fmt::Display for Version {
     }
 }
 
+impl FromStr for Version {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        let parse = || {
+            let (position, ordinal) = text.split_once('-')?;
+            let position = u128::from_str_radix(position, 16).ok()?;
+            let position = Position::new((position >> 64) as u64, position as u64);
+            Some(Self { position, ordinal: u32::from_str_radix(ordinal, 16).ok()? })
+        };
+        parse().ok_or_else(|| {
+            let remedy = "write it as changes show it, such as 00000000016b3748-00000002";
+            Error::config(format!("{text:?} is not a change's version"), remedy)
+        })
+    }
+}
+
 /// A point between transactions: every transaction up to and including `position` lies before it.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Watermark {
     /// The last position that it covers.
     pub position: Position,
-    /// The source's clock there, in microseconds since 1970; 0 if unknown.
+    /// The source's clock there, in microseconds since 1970; 0 if unknown. Lag is measured against it, so a source that is
+    /// idle repeats its watermark with the present time.
     pub time_micros: i64,
     /// Whatever else the source needs to resume here. The runtime only stores it and hands it back.
     pub token: Option<Arc<str>>,
@@ -130,6 +149,11 @@ impl Watermark {
         Self { position, time_micros: 0, token: None }
     }
 
+    pub(crate) fn time(&self) -> Option<SystemTime> {
+        let micros = u64::try_from(self.time_micros).ok().filter(|micros| *micros > 0)?;
+        SystemTime::UNIX_EPOCH.checked_add(Duration::from_micros(micros))
+    }
+
     pub(crate) fn end(&self) -> Version {
         Version::end_of(self.position)
     }
@@ -137,7 +161,8 @@ impl Watermark {
     /// Moves forward to `other`, never back.
     pub(crate) fn advance(&mut self, other: &Self) {
         if other.position >= self.position {
-            self.clone_from(other);
+            let known = if other.position == self.position { self.time_micros } else { 0 };
+            *self = Self { time_micros: other.time_micros.max(known), ..other.clone() };
         }
     }
 }

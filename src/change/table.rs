@@ -26,6 +26,15 @@ impl TableName {
     pub fn new(schema: impl Into<String>, table: impl Into<String>) -> Self {
         Self { schema: schema.into(), table: table.into() }
     }
+
+    /// The rule of a table filter that matches it.
+    pub(crate) fn rule(&self) -> String {
+        let part = |name: &str| match name.chars().all(|c| c.is_alphanumeric() || c == '_') {
+            true => name.to_owned(),
+            false => format!("\"{}\"", name.replace('"', "\"\"")),
+        };
+        format!("{}.{}", part(&self.schema), part(&self.table))
+    }
 }
 
 impl fmt::Display for TableName {

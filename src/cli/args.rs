@@ -2,7 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
-use tidemill::{Changefeed, Error, ErrorKind, ExistingRows, Result, Snapshot, Uri};
+use tidemill::{Builder, Changefeed, Error, ErrorKind, ExistingRows, Position, Result, Runtime, Snapshot, Uri};
+
+pub const DATA_DIR: &str = "./tidemill-data";
 
 #[derive(clap::Args)]
 pub struct SourceArgs {
@@ -16,7 +18,7 @@ pub struct SourceArgs {
 
 impl SourceArgs {
     pub fn uri(&self) -> Result<Uri> {
-        uri("--source-uri", &self.source_uri, self.source_password_file.as_deref(), "TIDEMILL_SOURCE_PASSWORD")
+        source_uri(&self.source_uri, self.source_password_file.as_deref())
     }
 }
 
@@ -39,10 +41,59 @@ impl FeedArgs {
         uri("--sink-uri", uri_text, self.sink_password_file.as_deref(), "TIDEMILL_SINK_PASSWORD")
     }
 
+    pub fn sink_if_given(&self, uri_text: Option<&str>) -> Result<Option<Uri>> {
+        if uri_text.is_none() && self.sink_password_file.is_some() {
+            return Err(Error::new(
+                ErrorKind::Config,
+                "--sink-password-file is given without --sink-uri",
+                "give that too",
+            ));
+        }
+        uri_text.map(|text| self.sink(text)).transpose()
+    }
+
+    pub fn tables(&self) -> Vec<&str> {
+        self.tables.iter().flat_map(|list| table_rules(list)).collect()
+    }
+
+    pub fn settings(&self) -> Result<Option<String>> {
+        self.config.as_deref().map(read).transpose()
+    }
+
     pub fn changefeed(&self, id: &str, source: &Uri, sink: &Uri) -> Result<Changefeed> {
-        let changefeed = Changefeed::new(id, source.with_secrets()).sink(sink.with_secrets());
-        let changefeed = changefeed.tables(self.tables.iter().flat_map(|list| table_rules(list)));
-        Ok(given(changefeed, self.config.as_deref().map(read).transpose()?, Changefeed::settings))
+        let changefeed = Changefeed::new(id, source.with_secrets()).sink(sink.with_secrets()).tables(self.tables());
+        Ok(given(changefeed, self.settings()?, Changefeed::settings))
+    }
+}
+
+#[derive(clap::Args)]
+pub struct BoundArgs {
+    /// Start after this position in retained history; implies --snapshot never
+    #[arg(long, value_name = "POSITION")]
+    pub start_position: Option<Position>,
+    /// Finish at this position
+    #[arg(long, value_name = "POSITION")]
+    pub target_position: Option<Position>,
+}
+
+/// The size of a runtime.
+#[derive(clap::Args)]
+pub struct NodeArgs {
+    /// Nodes in this process [default: 2]
+    #[arg(long, value_name = "N")]
+    nodes: Option<u32>,
+    /// Undelivered changes that each node keeps in memory [default: 16MiB]
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    memory_budget: Option<usize>,
+    /// Undelivered changes that each node keeps on disk [default: 2GiB]
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    disk_cap: Option<usize>,
+}
+
+impl NodeArgs {
+    pub fn builder(&self) -> Builder {
+        let builder = given(Runtime::builder(), self.nodes, Builder::nodes);
+        given(given(builder, self.memory_budget, Builder::memory_budget), self.disk_cap, Builder::disk_cap)
     }
 }
 
@@ -53,16 +104,16 @@ pub struct CopyArgs {
     pub snapshot: Option<Snapshot>,
     /// What becomes of the rows that a target's table has already
     #[arg(long, value_name = "CHOICE", default_value = "refuse")]
-    on_existing_rows: ExistingRows,
+    pub on_existing_rows: ExistingRows,
     /// The most bytes a second for a copy or a catch-up, such as 20MiB [default: what live traffic leaves]
-    #[arg(long, value_name = "RATE", value_parser = |text: &str| size(text.strip_suffix("/s").unwrap_or(text)))]
-    catch_up_rate: Option<usize>,
+    #[arg(long, value_name = "RATE", value_parser = rate)]
+    pub catch_up_rate: Option<u64>,
 }
 
 impl CopyArgs {
     pub fn apply(&self, changefeed: Changefeed) -> Changefeed {
         let changefeed = given(changefeed.on_existing_rows(self.on_existing_rows), self.snapshot, Changefeed::snapshot);
-        given(changefeed, self.catch_up_rate.map(|rate| rate as u64), Changefeed::catch_up_rate)
+        given(changefeed, self.catch_up_rate, Changefeed::catch_up_rate)
     }
 }
 
@@ -72,19 +123,29 @@ pub fn given<T, V>(target: T, value: Option<V>, set: fn(T, V) -> T) -> T {
 }
 
 /// The URI with its password: from the file if one is given, else its own, else from the environment.
-pub fn uri(flag: &str, text: &str, password_file: Option<&Path>, variable: &str) -> Result<Uri> {
+fn uri(flag: &str, text: &str, password_file: Option<&Path>, variable: &str) -> Result<Uri> {
     let uri: Uri = text
         .parse()
         .map_err(|error: Error| Error::new(error.kind(), format!("{flag}: {}", error.cause()), error.remedy()))?;
     let has_own = uri.password().or(uri.param("sasl-password")).is_some();
-    let password = match password_file {
+    let password = secret(password_file, variable)?.filter(|_| password_file.is_some() || !has_own);
+    Ok(given(uri, password, Uri::with_password))
+}
+
+pub fn source_uri(text: &str, password_file: Option<&Path>) -> Result<Uri> {
+    uri("--source-uri", text, password_file, "TIDEMILL_SOURCE_PASSWORD")
+}
+
+/// From the file if one is given, else from the environment.
+fn secret(file: Option<&Path>, variable: &str) -> Result<Option<String>> {
+    Ok(match file {
         Some(file) => Some(read(file)?.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']).to_owned()),
-        None => std::env::var(variable).ok().filter(|password| !password.is_empty() && !has_own),
-    };
-    Ok(match password {
-        Some(password) => uri.with_password(password),
-        None => uri,
+        None => std::env::var(variable).ok().filter(|secret| !secret.is_empty()),
     })
+}
+
+pub fn token(file: Option<&Path>) -> Result<Option<String>> {
+    Ok(secret(file, "TIDEMILL_TOKEN")?.map(|token| token.trim().to_owned()))
 }
 
 pub fn read(file: &Path) -> Result<String> {
@@ -109,4 +170,8 @@ pub fn table_rules(list: &str) -> impl Iterator<Item = &str> {
 pub fn size(text: &str) -> Result<usize, String> {
     let bytes = text.parse::<bytesize::ByteSize>().ok().and_then(|size| usize::try_from(size.as_u64()).ok());
     bytes.ok_or_else(|| "write a number of bytes, or a size such as 64MiB".to_owned())
+}
+
+pub fn rate(text: &str) -> Result<u64, String> {
+    size(text.strip_suffix("/s").unwrap_or(text)).map(|bytes| bytes as u64)
 }

@@ -6,6 +6,7 @@ use std::time::Duration;
 use tidemill::Result;
 use tidemill::testkit::{Outcome, Rig, Scenario, Scene};
 
+use super::listener::ListenArgs;
 use super::{show, simulate};
 
 const INCIDENT: &str = include_str!("demo.txt");
@@ -14,6 +15,16 @@ const REDRAW: Duration = Duration::from_millis(200);
 const REPRINT: Duration = Duration::from_secs(2);
 /// With the rest, they fit a terminal of 24 lines.
 const MOVES_SHOWN: usize = 6;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Where to serve the dashboard [default: a free port on 127.0.0.1]
+    #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:0", hide_default_value = true)]
+    addr: String,
+    /// Keep the load running for this many seconds after the story, to try the dashboard and the commands
+    #[arg(long, value_name = "SECONDS", default_value = "0", value_parser = clap::value_parser!(u32).range(..=600))]
+    linger: u32,
+}
 
 #[derive(Default)]
 struct Screen {
@@ -64,10 +75,20 @@ impl Screen {
     }
 }
 
-pub async fn run() -> Result<()> {
+pub async fn run(args: Args) -> Result<()> {
+    let mut listener = Some(ListenArgs::default().bind(&args.addr)?);
     let is_terminal = std::io::stdout().is_terminal() && std::env::var_os("TERM").is_none_or(|term| term != "dumb");
     let mut screen = Screen { is_terminal, ..Screen::default() };
-    let ended = Scenario::parse(INCIDENT)?.run_live(Rig::default(), |scene| screen.watch(scene)).await;
+    let watch = |scene: &Scene<'_>| {
+        match listener.take().map(|listener| listener.serve(scene.runtime)) {
+            Some(Ok(url)) => show(format_args!("Watch it on the dashboard: {url}")),
+            Some(Err(error)) => show(format_args!("There is no dashboard: {error}")),
+            None => {}
+        }
+        screen.watch(scene);
+    };
+    let encore = if args.linger > 0 { format!("heal\nrun {}s", args.linger) } else { String::new() };
+    let ended = Scenario::parse(&format!("{INCIDENT}{encore}"))?.run_live(Rig::default(), watch).await;
     let Outcome { changes, repeats, moves, took, .. } =
         ended.map_err(|failure| simulate::explain(&failure, "report this"))?;
     show(format_args!(

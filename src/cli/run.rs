@@ -1,14 +1,16 @@
 //! `tidemill run`: a runtime with one changefeed, until a signal, a failure or the requested end.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
-use tidemill::{Changefeed, Error, ErrorKind, Position, Result, Runtime, Snapshot, State};
+use tidemill::{Changefeed, Error, ErrorKind, Result, Runtime, Snapshot, State};
 
-use super::args::{self, CopyArgs, FeedArgs, SourceArgs, given};
+use super::args::{self, BoundArgs, CopyArgs, FeedArgs, NodeArgs, SourceArgs, given};
+use super::listener::ListenArgs;
 use super::progress;
-use super::signals::{Signals, output_closed};
+use super::say;
+use super::signals::{RUN_AGAIN, Signals, interrupted, output_closed};
 use super::source::tell_what_remains;
-use super::{say, unavailable};
 
 #[derive(clap::Args)]
 #[command(
@@ -34,24 +36,18 @@ pub struct Args {
     /// Copy these tables of the stored changefeed again; '*.*' also gets past lost history
     #[arg(long, value_name = "GLOB,...")]
     resync: Vec<String>,
-    /// Start after this position in retained history; implies --snapshot never
-    #[arg(long, value_name = "POSITION")]
-    start_position: Option<Position>,
-    /// Finish at this position
-    #[arg(long, value_name = "POSITION")]
-    target_position: Option<Position>,
+    #[command(flatten)]
+    bounds: BoundArgs,
     /// Exit once all that was committed before the start is delivered and the checkpoint is stored
     #[arg(long)]
     until_caught_up: bool,
-    /// Nodes in this process [default: 2]
-    #[arg(long, value_name = "N")]
-    nodes: Option<u32>,
-    /// Undelivered changes that each node keeps in memory [default: 16MiB]
-    #[arg(long, value_name = "SIZE", value_parser = args::size)]
-    memory_budget: Option<usize>,
-    /// Undelivered changes that each node keeps on disk [default: 2GiB]
-    #[arg(long, value_name = "SIZE", value_parser = args::size)]
-    disk_cap: Option<usize>,
+    #[command(flatten)]
+    nodes: NodeArgs,
+    /// Serve the HTTP API, the metrics and the dashboard here
+    #[arg(long, value_name = "HOST:PORT")]
+    addr: Option<String>,
+    #[command(flatten)]
+    listen: ListenArgs,
 }
 
 pub async fn run(args: Args) -> Result<()> {
@@ -59,23 +55,23 @@ pub async fn run(args: Args) -> Result<()> {
     let sink = args.feed.sink(&args.sink_uri)?;
     let ephemeral =
         matches!(sink.scheme(), "stdout" | "blackhole") && args.changefeed_id.is_none() && args.data_dir.is_none();
-    let data_dir = args.data_dir.unwrap_or_else(|| "./tidemill-data".into());
+    let data_dir = args.data_dir.unwrap_or_else(|| args::DATA_DIR.into());
     let id = args.changefeed_id.as_deref().unwrap_or("default");
 
     let mut changefeed =
         given(args.feed.changefeed(id, &source, &sink)?, ephemeral.then_some(Snapshot::Never), Changefeed::snapshot);
     changefeed = args.copy.apply(changefeed).resync(args.resync.iter().flat_map(|list| args::table_rules(list)));
-    changefeed = given(changefeed, args.start_position, Changefeed::start_position);
-    changefeed = given(changefeed, args.target_position, Changefeed::target_position);
+    changefeed = given(changefeed, args.bounds.start_position, Changefeed::start_position);
+    changefeed = given(changefeed, args.bounds.target_position, Changefeed::target_position);
 
-    let mut builder = Runtime::builder().resume_stored(false);
-    builder = if ephemeral { builder.ephemeral() } else { builder.data_dir(&data_dir) };
-    builder = given(builder, args.nodes, tidemill::Builder::nodes);
-    builder = given(builder, args.memory_budget, tidemill::Builder::memory_budget);
-    builder = given(builder, args.disk_cap, tidemill::Builder::disk_cap);
+    let builder = args.nodes.builder().resume_stored(false);
+    let builder = if ephemeral { builder.ephemeral() } else { builder.data_dir(&data_dir) };
+    let listener = args.addr.as_deref().map(|address| args.listen.bind(address)).transpose()?;
 
-    let mut signals = Signals::new().map_err(|error| unavailable("watch for signals", &error))?;
+    let mut signals = Signals::new()?;
     let runtime = builder.start().await?;
+    let serving = listener.map(|listener| listener.serve(&runtime)).transpose()?;
+    serving.iter().for_each(|url| say(format_args!("dashboard, API and metrics at {url}")));
     let mut started = false;
     let work = async {
         runtime.create(changefeed).await?;
@@ -83,18 +79,21 @@ pub async fn run(args: Args) -> Result<()> {
         let after = runtime.status(id).map(|status| status.checkpoint).unwrap_or_default();
         say(format_args!("delivering changes after {after} from {source} to {sink}"));
         let end = async {
-            if args.until_caught_up { runtime.caught_up(id).await.map(drop) } else { runtime.ended(id).await }
+            match args.until_caught_up {
+                true => runtime.caught_up(id).await.map(drop),
+                false if serving.is_some() => finished(&runtime, id).await,
+                false => runtime.ended(id).await,
+            }
         };
         progress::beside(&runtime, id, end).await
     };
-    let interrupted = |kind, cause: &str| Error::new(kind, cause, "run it again; it resumes from its checkpoint");
     let mut outcome = tokio::select! {
         outcome = work => outcome,
         () = signals.next() => match args.until_caught_up || args.copy.snapshot == Some(Snapshot::Only) {
-            true => Err(interrupted(ErrorKind::Interrupted, "interrupted before it had caught up")),
+            true => Err(interrupted("interrupted before it had caught up")),
             false => Ok(()),
         },
-        () = output_closed(), if sink.scheme() == "stdout" => Err(interrupted(ErrorKind::OutputClosed, "standard output was closed")),
+        () = output_closed(), if sink.scheme() == "stdout" => Err(Error::new(ErrorKind::OutputClosed, "standard output was closed", RUN_AGAIN)),
     };
     // `| head` is how a look at a database ends.
     if ephemeral
@@ -103,10 +102,7 @@ pub async fn run(args: Args) -> Result<()> {
     {
         outcome = Ok(());
     }
-    let stopped = tokio::select! {
-        stopped = runtime.shutdown() => stopped,
-        () = signals.next() => Err(interrupted(ErrorKind::Interrupted, "interrupted again, before the checkpoint was stored")),
-    };
+    let stopped = signals.shut_down(&runtime).await;
     if let Some(status) = runtime.status(id).filter(|_| started) {
         if !ephemeral && source.scheme().starts_with("postgres") {
             tell_what_remains(&source, runtime.id(), &data_dir).await;
@@ -117,4 +113,15 @@ pub async fn run(args: Args) -> Result<()> {
     let failure = runtime.status(id).filter(|status| status.state == State::Failed).and_then(|status| status.error);
     let failure = failure.filter(|error| !ephemeral || error.kind() != ErrorKind::OutputClosed);
     outcome.and(failure.map_or(stopped, Err))
+}
+
+/// Waits through pauses, since the API can end them.
+async fn finished(runtime: &Runtime, id: &str) -> Result<()> {
+    loop {
+        match runtime.status(id).map(|status| (status.state, status.error)) {
+            None | Some((State::Finished, _)) => return Ok(()),
+            Some((State::Failed, Some(error))) => return Err(error),
+            Some(_) => tokio::time::sleep(Duration::from_millis(100)).await,
+        }
+    }
 }

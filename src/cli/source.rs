@@ -8,7 +8,7 @@ use tidemill::postgres::{self, Leftover, LeftoverKind};
 use tidemill::{Error, ErrorKind, Result, Uri};
 
 use super::args::SourceArgs;
-use super::{say, show};
+use super::{say, show, table};
 
 /// A run that has ended does not wait long for the source, merely to say what is on it.
 const FAREWELL_LIMIT: Duration = Duration::from_secs(3);
@@ -67,25 +67,15 @@ fn names(leftovers: &[Leftover]) -> String {
 }
 
 fn table(leftovers: &[Leftover]) -> String {
-    let width = leftovers.iter().map(|leftover| leftover.name.len()).max().unwrap_or(0);
-    let line = |[kind, name, owner, state, holds]: [&str; 5]| {
-        format!("{kind:<11}  {name:<width$}  {owner:<12}  {state:<7}  {holds}")
-    };
-    let rows = leftovers.iter().map(|leftover| {
+    table::table(["KIND", "NAME", "OWNER", "STATE", "HOLDS"], leftovers, "", |leftover| {
         let holds = match (leftover.kind, &leftover.tables[..]) {
             (LeftoverKind::Slot, _) => format!("{} of WAL", ByteSize(leftover.retained_bytes)),
-            (LeftoverKind::Publication, [table]) => table.escape_debug().to_string(),
+            (LeftoverKind::Publication, [table]) => table.clone(),
             (LeftoverKind::Publication, tables) => format!("{} tables", tables.len()),
         };
-        line([
-            &leftover.kind.to_string(),
-            &leftover.name,
-            &leftover.owner,
-            if leftover.active { "running" } else { "stopped" },
-            &holds,
-        ])
-    });
-    std::iter::once(line(["KIND", "NAME", "OWNER", "STATE", "HOLDS"])).chain(rows).collect::<Vec<_>>().join("\n")
+        let state = if leftover.active { "running" } else { "stopped" };
+        [leftover.kind.to_string(), leftover.name.clone(), leftover.owner.clone(), state.to_owned(), holds]
+    })
 }
 
 /// Says what a durable run leaves on its source, and how to remove that.

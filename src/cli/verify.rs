@@ -16,7 +16,7 @@ pub struct Args {
     #[arg(conflicts_with_all = ["source_uri", "sink_uri", "tables", "config"])]
     changefeed_id: Option<String>,
     /// Where it is stored
-    #[arg(long, value_name = "DIR", default_value = "./tidemill-data")]
+    #[arg(long, value_name = "DIR", default_value = args::DATA_DIR)]
     data_dir: PathBuf,
     /// The database that is right
     #[arg(long, value_name = "URI", requires = "sink_uri")]
@@ -40,8 +40,7 @@ pub struct Args {
 pub async fn run(args: Args) -> Result<ExitCode> {
     let verification = match args.source_uri.zip(args.sink_uri) {
         Some((source, sink)) => {
-            let source =
-                args::uri("--source-uri", &source, args.source_password_file.as_deref(), "TIDEMILL_SOURCE_PASSWORD")?;
+            let source = args::source_uri(&source, args.source_password_file.as_deref())?;
             Verification::new(args.feed.changefeed("default", &source, &args.feed.sink(&sink)?)?)?
         }
         None => Verification::stored(args.data_dir, &args.changefeed_id.unwrap_or_default())?,

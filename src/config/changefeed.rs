@@ -5,6 +5,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::settings::Settings;
+use super::written::{Written, set};
 use super::{Filter, Ordering, Scheduling, SinkOptions, Uri};
 use crate::change::{Position, TableId, TableName};
 use crate::error::{Error, Result};
@@ -13,8 +14,9 @@ const DEFAULT_MEMORY_QUOTA: usize = 4 << 20;
 const MAX_ID_LENGTH: usize = 128;
 
 /// What becomes of the rows that a table already has.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(feature = "cli", derive(clap::ValueEnum))]
+#[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Snapshot {
     /// Copy them, then deliver the changes that follow.
@@ -56,6 +58,8 @@ pub struct Changefeed {
     ordering: Option<Ordering>,
     memory_quota: Option<usize>,
     settings: String,
+    /// The settings are not in the user's own words.
+    is_generated: bool,
 }
 
 impl Changefeed {
@@ -75,7 +79,13 @@ impl Changefeed {
             ordering: None,
             memory_quota: None,
             settings: String::new(),
+            is_generated: false,
         }
+    }
+
+    /// Another address or other credentials for the same source, in an [update](crate::Runtime::update).
+    pub fn source(self, source_uri: impl Into<String>) -> Self {
+        Self { source: source_uri.into(), ..self }
     }
 
     /// Where the changes go. A changefeed given to `subscribe` has no sink.
@@ -98,9 +108,10 @@ impl Changefeed {
         Self { existing_rows, ..self }
     }
 
-    /// The most bytes a second that it copies, and that each node reads of the source's history for it.
-    pub fn catch_up_rate(self, bytes_per_second: u64) -> Self {
-        Self { catch_up_rate: Some(bytes_per_second), ..self }
+    /// The most bytes a second that it copies, and that each node reads of the source's history for it. `None` lifts
+    /// the limit.
+    pub fn catch_up_rate(self, bytes_per_second: impl Into<Option<u64>>) -> Self {
+        Self { catch_up_rate: bytes_per_second.into(), ..self }
     }
 
     /// Has a stored changefeed copy the tables that match these globs again, as
@@ -115,9 +126,9 @@ impl Changefeed {
         Self { start: Some(position), ..self }
     }
 
-    /// Finishes once everything up to this position is delivered.
-    pub fn target_position(self, position: Position) -> Self {
-        Self { target: Some(position), ..self }
+    /// Finishes once everything up to this position is delivered. With `None` it never does.
+    pub fn target_position(self, position: impl Into<Option<Position>>) -> Self {
+        Self { target: position.into(), ..self }
     }
 
     /// The order to keep. The default is the sink's.
@@ -132,7 +143,48 @@ impl Changefeed {
 
     /// Settings in TOML. What the other methods set takes precedence.
     pub fn settings(self, toml: impl Into<String>) -> Self {
-        Self { settings: toml.into(), ..self }
+        Self { settings: toml.into(), is_generated: false, ..self }
+    }
+
+    #[cfg(feature = "http")]
+    pub(crate) fn json_settings(self, settings: serde_json::Map<String, serde_json::Value>) -> Self {
+        Self { settings: super::json::to_toml(settings).to_string(), is_generated: true, ..self }
+    }
+
+    /// Checks a stored changefeed as `edit` changes it.
+    pub(crate) fn revise(stored: &Definition, edit: impl FnOnce(Self) -> Self) -> Result<Request> {
+        let (source, sink) = (stored.source.to_string(), stored.sink.as_ref().map(Uri::to_string));
+        let mut edited = edit(Self {
+            sink: sink.clone(),
+            snapshot: stored.is_copy_only.then_some(Snapshot::Only),
+            existing_rows: stored.existing_rows,
+            catch_up_rate: stored.catch_up_rate,
+            target: stored.target,
+            settings: stored.settings.toml.clone(),
+            is_generated: true,
+            ..Self::new(&stored.id, &source)
+        });
+        if edited.id != stored.id || edited.start.is_some() {
+            return Err(Error::config(
+                "a changefeed's id and its start cannot be changed",
+                "create another changefeed",
+            ));
+        }
+        // A secret goes only to where it was given for.
+        if edited.source == source {
+            edited.source = stored.source.with_secrets();
+        }
+        if edited.sink == sink {
+            edited.sink = stored.sink.as_ref().map(Uri::with_secrets);
+            if let Some(settings) = stored.settings.unmask(&edited.settings) {
+                (edited.settings, edited.is_generated) = (settings, true);
+            }
+        }
+        // Settings that say nothing of tables must not let all the others in.
+        if edited.tables.is_empty() && Settings::parse(&edited.settings, edited.is_generated)?.rules.is_empty() {
+            edited.tables = stored.filter.rules();
+        }
+        edited.check()
     }
 
     /// Checks all that can be checked without a server.
@@ -150,7 +202,7 @@ impl Changefeed {
             (_, Some(_)) => Snapshot::Never,
             (snapshot, None) => snapshot.unwrap_or_default(),
         };
-        let settings = Settings::parse(&self.settings)?;
+        let mut settings = Settings::parse(&self.settings, self.is_generated)?;
         let memory_quota = self.memory_quota.or(settings.memory_quota).unwrap_or(DEFAULT_MEMORY_QUOTA);
         if memory_quota == 0 {
             return Err(Error::config("memory-quota is 0", "give a number of bytes, or leave it out"));
@@ -160,25 +212,34 @@ impl Changefeed {
         }
         let resync =
             (!self.resync.is_empty()).then(|| Filter::new(&self.resync, settings.case_sensitive)).transpose()?;
-        let rules = if self.tables.is_empty() { &settings.filter.rules } else { &self.tables };
+        let rules = if self.tables.is_empty() { &settings.rules } else { &self.tables };
+        let filter = Filter::new(rules, settings.case_sensitive)?;
+        let given = [
+            ("filter.rules", toml::Value::try_from(filter.rules()).ok().filter(|_| !rules.is_empty())),
+            ("sink.ordering", toml::Value::try_from(self.ordering).ok()),
+            ("memory-quota", self.memory_quota.map(|bytes| i64::try_from(bytes).unwrap_or(i64::MAX).into())),
+        ];
+        given.into_iter().for_each(|(key, value)| value.into_iter().for_each(|it| set(&mut settings.table, key, it)));
+        settings.warnings.iter().for_each(|warning| tracing::warn!(changefeed = self.id, "{warning}"));
         let uri = |role: &str, text: &str| text.parse().map_err(|error: Error| error.about(role));
         let definition = Definition {
             source: uri("source", &self.source)?,
             sink: self.sink.map(|text| uri("sink", &text)).transpose()?,
-            filter: Filter::new(rules, settings.case_sensitive)?,
+            filter,
             target: self.target,
-            ordering: self.ordering.or(settings.ordering()),
+            ordering: self.ordering.or(settings.ordering),
             memory_quota,
-            scheduling: settings.scheduler.check()?,
-            sink_options: settings.sink_options.clone(),
-            retry_limit: settings.retry_limit()?,
-            max_retained_bytes: settings.max_retained_bytes()?,
+            scheduling: settings.scheduling,
+            sink_options: settings.sink_options,
+            retry_limit: settings.retry_limit,
+            max_retained_bytes: settings.max_retained_bytes,
             is_copy_only: snapshot == Snapshot::Only,
             existing_rows: self.existing_rows,
             catch_up_rate: self.catch_up_rate,
+            settings: Written { toml: settings.table.to_string(), warnings: settings.warnings },
             id: self.id,
         };
-        Ok(Request { definition, snapshot, start: self.start, resync, newcomers: Newcomers::All, born: Vec::new() })
+        Ok(Request { snapshot, start: self.start, resync, ..Request::renewing(&definition, Newcomers::All) })
     }
 }
 
@@ -199,13 +260,25 @@ pub(crate) struct Request {
     pub newcomers: Newcomers,
     /// Tables that the log has from their creation on, which lies beyond the checkpoint.
     pub born: Vec<(TableId, TableName)>,
+    pub must_be_new: bool,
+    /// If not, a stored changefeed stays paused, failed or finished.
+    pub starts: bool,
 }
 
 impl Request {
     /// For a changefeed that stays as it is defined.
     pub fn renewing(definition: &Definition, newcomers: Newcomers) -> Self {
         let (definition, snapshot) = (definition.clone(), Snapshot::Initial);
-        Self { definition, snapshot, start: None, resync: None, newcomers, born: Vec::new() }
+        Self {
+            definition,
+            snapshot,
+            start: None,
+            resync: None,
+            newcomers,
+            born: Vec::new(),
+            must_be_new: false,
+            starts: true,
+        }
     }
 }
 
@@ -242,4 +315,6 @@ pub(crate) struct Definition {
     pub existing_rows: ExistingRows,
     #[serde(default)]
     pub catch_up_rate: Option<u64>,
+    #[serde(default)]
+    pub settings: Written,
 }

@@ -92,6 +92,10 @@ impl Filter {
         Ok(Self { rules, case_sensitive })
     }
 
+    pub fn rules(&self) -> Vec<String> {
+        self.rules.iter().map(|rule| rule.text.clone()).collect()
+    }
+
     /// Other rules, which treat case as these do.
     pub fn like(&self, rules: &[String]) -> Result<Self> {
         Self::new(rules, self.case_sensitive)
@@ -148,7 +152,7 @@ impl TryFrom<Written> for Filter {
 
 impl From<Filter> for Written {
     fn from(filter: Filter) -> Self {
-        Self { rules: filter.rules.into_iter().map(|rule| rule.text).collect(), case_sensitive: filter.case_sensitive }
+        Self { rules: filter.rules(), case_sensitive: filter.case_sensitive }
     }
 }
 

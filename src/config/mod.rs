@@ -2,7 +2,11 @@
 
 mod changefeed;
 mod filter;
+mod foreign;
+#[cfg(feature = "http")]
+pub(crate) mod json;
 pub(crate) mod lexer;
+mod places;
 mod predicate;
 mod reshaping;
 mod scheduling;
@@ -10,6 +14,7 @@ mod settings;
 mod shaping;
 mod sink;
 mod uri;
+mod written;
 
 pub use changefeed::{Changefeed, ExistingRows, Snapshot};
 pub(crate) use changefeed::{Definition, Newcomers, Request};

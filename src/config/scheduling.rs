@@ -6,6 +6,7 @@ use std::time::Duration;
 use jiff::SignedDuration;
 use serde::{Deserialize, Serialize};
 
+use super::places::Places;
 use crate::error::{Error, Result};
 
 /// Deadlines are checked ten times a second, so a shorter one could not be kept.
@@ -67,7 +68,7 @@ pub(super) struct SchedulerSettings {
 }
 
 impl SchedulerSettings {
-    pub fn check(&self) -> Result<Scheduling> {
+    pub fn check(&self, places: &Places<'_>) -> Result<Scheduling> {
         const RATE: &str = "a whole number of bytes per second, 0 or more";
         let number = |value: &toml::Value| value.as_float().or(value.as_integer().map(|whole| whole as f64));
         let below_one = |value: &_| number(value).filter(|share| *share > 0.0 && *share < 1.0);
@@ -77,14 +78,21 @@ impl SchedulerSettings {
 
         let mut checked = Scheduling::default();
         let (min, max) = (&mut checked.min_traffic_percentage, &mut checked.max_traffic_percentage);
-        set(min, "min-traffic-percentage", &self.min_traffic_percentage, below_one, "a number above 0 and below 1")?;
-        set(max, "max-traffic-percentage", &self.max_traffic_percentage, above_one, "a number above 1")?;
+        set(
+            places,
+            min,
+            "min-traffic-percentage",
+            &self.min_traffic_percentage,
+            below_one,
+            "a number above 0 and below 1",
+        )?;
+        set(places, max, "max-traffic-percentage", &self.max_traffic_percentage, above_one, "a number above 1")?;
         let (score, range) = (&mut checked.balance_score_threshold, "a whole number from 1 to 4294967295");
-        set(score, "balance-score-threshold", &self.balance_score_threshold, count, range)?;
-        set(&mut checked.min_balance_traffic, "min-balance-traffic", &self.min_balance_traffic, rate, RATE)?;
-        set(&mut checked.write_key_threshold, "write-key-threshold", &self.write_key_threshold, rate, RATE)?;
-        set(&mut checked.move_deadline, "move-deadline", &self.move_deadline, deadline, DEADLINE)?;
-        set(&mut checked.switch_deadline, "switch-deadline", &self.switch_deadline, deadline, DEADLINE)?;
+        set(places, score, "balance-score-threshold", &self.balance_score_threshold, count, range)?;
+        set(places, &mut checked.min_balance_traffic, "min-balance-traffic", &self.min_balance_traffic, rate, RATE)?;
+        set(places, &mut checked.write_key_threshold, "write-key-threshold", &self.write_key_threshold, rate, RATE)?;
+        set(places, &mut checked.move_deadline, "move-deadline", &self.move_deadline, deadline, DEADLINE)?;
+        set(places, &mut checked.switch_deadline, "switch-deadline", &self.switch_deadline, deadline, DEADLINE)?;
         Ok(checked)
     }
 }
@@ -95,13 +103,14 @@ pub(super) fn deadline(value: &toml::Value) -> Option<Duration> {
 }
 
 fn set<T>(
+    places: &Places<'_>,
     setting: &mut T,
     key: &str,
     given: &Option<toml::Value>,
     read: impl Fn(&toml::Value) -> Option<T>,
     range: &str,
 ) -> Result<()> {
-    if let Some(value) = checked(&format!("scheduler.{key}"), given, read, range)? {
+    if let Some(value) = checked(places, &format!("scheduler.{key}"), given, read, range)? {
         *setting = value;
     }
     Ok(())
@@ -109,6 +118,7 @@ fn set<T>(
 
 /// The value of a key, if it is given and `read` takes it.
 pub(super) fn checked<T>(
+    places: &Places<'_>,
     key: &str,
     given: &Option<toml::Value>,
     read: impl Fn(&toml::Value) -> Option<T>,
@@ -122,7 +132,7 @@ pub(super) fn checked<T>(
         other => &format_args!("this {}", other.type_str()),
     };
     let invalid = || Error::config(format!("{key} cannot be {shown:?}"), format!("give {range}"));
-    read(value).map(Some).ok_or_else(invalid)
+    places.blame(key, read(value).map(Some).ok_or_else(invalid))
 }
 
 #[cfg(test)]
@@ -131,7 +141,7 @@ mod tests {
     use super::*;
 
     fn check(lines: &str) -> Result<Scheduling> {
-        Settings::parse(&format!("[scheduler]\n{lines}"))?.scheduler.check()
+        Settings::parse(&format!("[scheduler]\n{lines}"), false).map(|settings| settings.scheduling)
     }
 
     #[test]

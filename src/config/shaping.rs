@@ -280,7 +280,7 @@ impl Shape {
                     ),
                 };
             let cause = format!("the event filter {text:?} has no answer for a change to {}: {cause}", change.table());
-            return Err(Error::data(cause, remedy));
+            return Err(Error::data(cause, remedy).at(change));
         }
         Ok(false)
     }

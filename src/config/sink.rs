@@ -6,6 +6,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
+use super::places::Places;
 use super::shaping::{self, ColumnSelector, EventFilter, WrittenSelector};
 use super::{Filter, Uri, unknown};
 use crate::error::{Error, Result};
@@ -132,6 +133,7 @@ pub(super) struct WrittenOptions {
 struct WrittenDispatcher {
     matcher: Vec<String>,
     topic: Option<String>,
+    #[serde(alias = "dispatcher")]
     partition: Option<String>,
     columns: Vec<String>,
     index: Option<String>,
@@ -160,7 +162,8 @@ struct LargeMessageHandle {
 impl WrittenOptions {
     /// Every key under `[sink]` that is read here.
     pub fn keys() -> impl Iterator<Item = String> {
-        let dispatcher = ["matcher", "topic", "partition", "columns", "index", "target-schema", "target-table"];
+        let dispatcher =
+            ["matcher", "topic", "partition", "dispatcher", "columns", "index", "target-schema", "target-table"];
         let large_message = [
             "large-message-handle-option",
             "large-message-handle-compression",
@@ -176,19 +179,18 @@ impl WrittenOptions {
             .map(|key| format!("sink.{key}"))
     }
 
-    pub fn check(&self, case_sensitive: bool) -> Result<SinkOptions> {
+    pub fn check(&self, case_sensitive: bool, places: &Places<'_>) -> Result<SinkOptions> {
         let KafkaConfig { large_message_handle, codec_config, params } = &self.kafka_config;
         let text = |value: &toml::Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
-        let dispatchers = self.dispatchers.iter().map(|dispatcher| dispatcher.check(case_sensitive));
-        let selectors = self.column_selectors.iter().map(|selector| selector.check(case_sensitive));
         Ok(SinkOptions {
             protocol: self.protocol.clone(),
             kafka: Params(params.iter().chain(codec_config).map(|(key, value)| (key.clone(), text(value))).collect()),
-            dispatchers: dispatchers.collect::<Result<_>>().map_err(|error| error.about("sink.dispatchers"))?,
-            oversized: large_message_handle.check()?,
+            dispatchers: places.each("sink.dispatchers", &self.dispatchers, |it| it.check(case_sensitive))?,
+            oversized: places.blame("sink.kafka-config.large-message-handle", large_message_handle.check())?,
             event_filters: Vec::new(),
             schema_changes: self.schema_changes,
-            column_selectors: selectors.collect::<Result<_>>().map_err(|error| error.about("sink.column-selectors"))?,
+            column_selectors: places
+                .each("sink.column-selectors", &self.column_selectors, |it| it.check(case_sensitive))?,
         })
     }
 }

@@ -120,7 +120,7 @@ impl Uri {
                 &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'~').remove(b'{').remove(b'}');
             utf8_percent_encode(text, ESCAPED).to_string()
         };
-        let secret = |text: &str| if secrets { escape(text) } else { "***".to_owned() };
+        let secret = |text: &str| if secrets { escape(text) } else { MASK.to_owned() };
         let mut out = format!("{}://", self.scheme);
         if self.user.is_some() || self.password.is_some() {
             out += &escape(self.user().unwrap_or_default());
@@ -142,14 +142,35 @@ impl Uri {
         out
     }
 
+    /// The message with `text` masked wherever it is quoted, if that is a URI or looks like one with a secret. It serves
+    /// where a URI was given in place of something else.
+    pub fn mask(text: &str, message: String) -> String {
+        let masked = match text.parse::<Self>() {
+            Ok(uri) => uri.to_string(),
+            Err(_) if text.contains("://") && text.contains(['@', '?']) => MASK.to_owned(),
+            Err(_) => return message,
+        };
+        let escaped = format!("{text:?}");
+        message.replace(text, &masked).replace(&escaped[1..escaped.len() - 1], &masked)
+    }
+
+    pub(crate) fn without_secrets(&self) -> Self {
+        let params = self.params.iter().filter(|(key, _)| !is_secret(key)).cloned().collect();
+        Self { password: None, params, ..self.clone() }
+    }
+
     /// The URI without its credentials.
     pub(crate) fn anonymous(&self) -> Self {
-        let params = self.params.iter().filter(|(key, _)| !is_secret(key) && !key.ends_with("user")).cloned().collect();
-        Self { user: None, password: None, params, ..self.clone() }
+        let mut uri = Self { user: None, ..self.without_secrets() };
+        uri.params.retain(|(key, _)| !key.ends_with("user"));
+        uri
     }
 }
 
-fn is_secret(key: &str) -> bool {
+/// What is shown in place of a secret.
+pub(super) const MASK: &str = "***";
+
+pub(super) fn is_secret(key: &str) -> bool {
     let key = key.to_ascii_lowercase();
     ["pass", "pwd", "secret", "token"].iter().any(|word| key.contains(word))
 }

@@ -27,7 +27,8 @@ use crate::source::{self, CopyRequest, SchemaChanges, Source, TableCopy};
 const PROBE_LIMIT: Duration = Duration::from_secs(5);
 
 impl Hub {
-    /// Stores a changefeed under a new definition or with other tables, and starts it. The caller has claimed it.
+    /// Stores a changefeed under a new definition or with other tables, and starts it if the request says so. The caller
+    /// has claimed it.
     pub(super) async fn redefine(
         self: &Rc<Self>,
         request: &Request,
@@ -54,7 +55,7 @@ impl Hub {
         let admitted = admit.await;
         running.iter().for_each(|state| drop(state.reserved.borrow_mut().remove(&incarnation)));
         self.publish(id);
-        if self.runs.borrow().contains_key(id) || admitted.is_err() && running.is_none() {
+        if !request.starts || self.runs.borrow().contains_key(id) || admitted.is_err() && running.is_none() {
             return admitted;
         }
         let started = self.start(id).await;
@@ -185,15 +186,17 @@ impl Hub {
             self.order_copies(&*source, incarnation, from, added, &mut tables).await?;
         }
         self.take_baselines(&*source, &mut tables).await?;
-        let (definition, approved) = (definition.clone(), stored.map(|it| it.approved.clone()).unwrap_or_default());
+        let stored = stored.as_deref();
         let record = ChangefeedRecord {
             incarnation,
-            definition,
+            definition: definition.clone(),
             source: state.id,
             tables,
             start,
-            intent: Intent::Run,
-            approved,
+            intent: stored.filter(|_| !request.starts).map_or(Intent::Run, |it| it.intent.clone()),
+            approved: stored.map(|it| it.approved.clone()).unwrap_or_default(),
+            created: stored.map_or_else(|| Some(self.services().board.now()), |it| it.created),
+            skipped: stored.map(|it| it.skipped.clone()).unwrap_or_default(),
         };
         self.ledger().put(Record::Changefeed(Arc::new(record))).await
     }

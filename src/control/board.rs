@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::RangeInclusive;
+use std::sync::Arc;
 use std::time::SystemTime;
 
 use dashmap::DashMap;
@@ -9,13 +10,15 @@ use parking_lot::Mutex;
 use serde::Serialize;
 use tokio::sync::{Notify, broadcast};
 
-use super::{Fault, Response, Status};
+use super::catalog::ChangefeedRecord;
+use super::history::{Series, Tallies};
+use super::{ControlEvent, ControlEventKind, ControlEvents, Fault, Response, Status};
 use crate::actor::Clock;
 use crate::change::{SpanId, TableName};
 use crate::error::Error;
 use crate::protocol::{MoveId, MoveStatus, NodeId, NodeStatus};
 
-/// How many ended moves are remembered, and how many events a listener may fall behind by.
+/// How many ended moves and how many decisions are remembered, and how many events a listener may fall behind by.
 const HISTORY: usize = 1024;
 /// How many faults of each changefeed are remembered.
 const FAULTS: usize = 100;
@@ -34,84 +37,17 @@ pub struct SpanStatus {
     pub node: NodeId,
 }
 
-/// Something that the control plane decided or saw.
-#[derive(Clone, Debug, PartialEq, Serialize)]
-#[non_exhaustive]
-pub struct ControlEvent {
-    /// When.
-    pub time: SystemTime,
-    /// What.
-    pub kind: ControlEventKind,
-}
-
-/// What a [`ControlEvent`] says. Every reason is a sentence for people.
-#[derive(Clone, Debug, PartialEq, Serialize)]
-#[serde(rename_all = "kebab-case")]
-#[non_exhaustive]
-pub enum ControlEventKind {
-    /// The Scheduler chose a node for spans.
-    Chosen {
-        /// Their changefeed.
-        changefeed: String,
-        /// The spans.
-        spans: Vec<SpanId>,
-        /// The node.
-        node: NodeId,
-        /// Why.
-        reason: String,
-    },
-    /// The Scheduler passed over a node, or put off a move.
-    Refused {
-        /// The changefeed concerned.
-        changefeed: String,
-        /// The node, if it was one in particular.
-        node: Option<NodeId>,
-        /// Why.
-        reason: String,
-    },
-    /// A move began, went on to another step, or ended.
-    Move(Box<MoveStatus>),
-    /// A node was added, drained or removed, or became fit or unfit for new spans.
-    Node {
-        /// The node.
-        node: NodeId,
-        /// What happened.
-        what: String,
-    },
-    /// A changefeed met a fault.
-    Fault {
-        /// The changefeed.
-        changefeed: String,
-        /// The fault, and the response to it.
-        fault: Fault,
-    },
-    /// The listener was too slow, and has missed this many events.
-    Missed(u64),
-}
-
-/// The control events from the moment it was made.
-#[derive(Debug)]
-pub struct ControlEvents(broadcast::Receiver<ControlEvent>, Clock);
-
-impl ControlEvents {
-    /// Waits for the next one. It is cancel-safe, and gives none once the runtime and all its handles are gone.
-    pub async fn next(&mut self) -> Option<ControlEvent> {
-        match self.0.recv().await {
-            Ok(event) => Some(event),
-            Err(broadcast::error::RecvError::Closed) => None,
-            Err(broadcast::error::RecvError::Lagged(count)) => {
-                Some(ControlEvent { time: self.1.calendar(self.1.now()), kind: ControlEventKind::Missed(count) })
-            }
-        }
-    }
-}
-
 pub(crate) struct Board {
-    pub changefeeds: DashMap<String, Status>,
+    /// As last published. [`statuses`](Self::statuses) adds what depends on the time of asking.
+    pub(super) changefeeds: DashMap<String, Status>,
+    pub(super) records: DashMap<String, Arc<ChangefeedRecord>>,
+    pub(super) series: DashMap<String, Series>,
+    pub(super) tallies: Mutex<Tallies>,
+    decisions: Mutex<VecDeque<Arc<ControlEvent>>>,
     /// The Scheduler keeps one for each member.
     pub nodes: DashMap<NodeId, NodeStatus>,
     /// By changefeed, while it runs.
-    pub spans: DashMap<String, BTreeMap<SpanId, SpanStatus>>,
+    pub spans: DashMap<String, Arc<BTreeMap<SpanId, SpanStatus>>>,
     /// By changefeed, oldest first.
     pub faults: DashMap<String, VecDeque<Fault>>,
     moves: Mutex<Moves>,
@@ -129,19 +65,57 @@ struct Moves {
 
 impl Board {
     pub fn new(clock: Clock) -> Self {
-        let (changefeeds, nodes, spans, faults, moves, moved) = Default::default();
-        Self { changefeeds, nodes, spans, faults, moves, moved, events: broadcast::Sender::new(HISTORY), clock }
+        let (changefeeds, records, series, tallies, decisions, nodes, spans, faults, moves, moved) = Default::default();
+        let events = broadcast::Sender::new(HISTORY);
+        Self { changefeeds, records, series, tallies, decisions, nodes, spans, faults, moves, moved, events, clock }
+    }
+
+    pub fn now(&self) -> SystemTime {
+        self.clock.calendar(self.clock.now())
+    }
+
+    /// Forgets a changefeed that is removed.
+    pub(super) fn erase(&self, id: &str) {
+        self.changefeeds.remove(id);
+        self.records.remove(id);
+        self.series.remove(id);
+        self.faults.remove(id);
+        self.tallies.lock().responses.remove(id);
+    }
+
+    pub fn nodes(&self) -> Vec<NodeStatus> {
+        let mut all: Vec<_> = self.nodes.iter().map(|status| status.clone()).collect();
+        all.sort_by_key(|status| status.id);
+        all
+    }
+
+    /// A changefeed's spans. Holding them holds up no writer.
+    pub fn spans_of(&self, id: &str) -> Arc<BTreeMap<SpanId, SpanStatus>> {
+        self.spans.get(id).map(|spans| spans.clone()).unwrap_or_default()
+    }
+
+    /// How many spans of all changefeeds the node owns. A node that is dead reports nothing, so its own count will not do.
+    pub fn owned_by(&self, node: NodeId) -> usize {
+        self.spans.iter().map(|spans| spans.values().filter(|span| span.node == node).count()).sum()
     }
 
     /// Tells the listeners, and the log.
     pub fn emit(&self, kind: ControlEventKind) {
         match &kind {
             ControlEventKind::Fault { changefeed, fault: Fault { node, error, response, count: 1, .. } } => {
-                tracing::warn!(changefeed, node = node.map(tracing::field::display), ?response, "{error}");
+                tracing::warn!(changefeed, node = node.map(tracing::field::display), %response, "{error}");
             }
-            _ => tracing::info!(event = ?kind),
+            _ => tracing::info!("{kind}"),
         }
-        let _ = self.events.send(ControlEvent { time: self.clock.calendar(self.clock.now()), kind });
+        let event = ControlEvent { time: self.now(), kind };
+        if !matches!(event.kind, ControlEventKind::Move(_) | ControlEventKind::Fault { .. }) {
+            push_bounded(&mut self.decisions.lock(), Arc::new(event.clone()), HISTORY);
+        }
+        let _ = self.events.send(event);
+    }
+
+    pub fn decisions(&self) -> Vec<Arc<ControlEvent>> {
+        self.decisions.lock().iter().cloned().collect()
     }
 
     /// Adds to a changefeed's history of faults. A run of one response on one node takes one place in it.
@@ -150,12 +124,10 @@ impl Board {
         let same = faults.iter().rposition(|it| it.node == node || it.response > response);
         let same = same.filter(|at| (faults[*at].node, faults[*at].response) == (node, response));
         let count = same.and_then(|at| faults.remove(at)).map_or(1, |last| last.count + 1);
-        let fault = Fault { time: self.clock.calendar(self.clock.now()), node, error, response, count };
-        if faults.len() == FAULTS {
-            faults.pop_front();
-        }
-        faults.push_back(fault.clone());
+        let fault = Fault { time: self.now(), node, error, response, count };
+        push_bounded(&mut faults, fault.clone(), FAULTS);
         drop(faults);
+        self.tallies.lock().count_response(changefeed, response);
         self.emit(ControlEventKind::Fault { changefeed: changefeed.to_owned(), fault });
     }
 
@@ -175,7 +147,9 @@ impl Board {
     pub fn put_move(&self, status: MoveStatus) {
         let mut moves = self.moves.lock();
         let mark = |status: &MoveStatus| (status.step, status.attempts.len(), status.outcome.is_some());
-        let is_news = moves.all.insert(status.id, status.clone()).is_none_or(|old| mark(&old) != mark(&status));
+        let old = moves.all.insert(status.id, status.clone());
+        let is_news = old.as_ref().is_none_or(|old| mark(old) != mark(&status));
+        self.tallies.lock().count_move(old.as_ref(), &status);
         if status.outcome.is_some() {
             moves.ended.push_back(status.id);
             if moves.ended.len() > HISTORY
@@ -190,4 +164,11 @@ impl Board {
             self.moved.notify_waiters();
         }
     }
+}
+
+pub(super) fn push_bounded<T>(queue: &mut VecDeque<T>, item: T, most: usize) {
+    if queue.len() == most {
+        queue.pop_front();
+    }
+    queue.push_back(item);
 }

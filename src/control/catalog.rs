@@ -2,12 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
+use super::Skip;
 use crate::change::{Edition, Position, SchemaChange, TableId, TableName, Version, Watermark};
 use crate::config::{Definition, Uri};
-use crate::error::Error;
+use crate::error::{Error, ErrorKind};
 use crate::protocol::{CopyOrder, CopyStage, CopyState, SourceId, Step};
 
 /// A log that changefeeds read. It is stored before anything is made on the source, and deleted only after all of
@@ -40,6 +42,10 @@ pub(super) struct ChangefeedRecord {
     /// For each table, the last schema change that the user has resumed after.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub approved: BTreeMap<TableId, Version>,
+    #[serde(default)]
+    pub created: Option<SystemTime>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub skipped: Vec<Skip>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -243,7 +249,7 @@ impl Catalog {
                 0 => "create it first".to_owned(),
                 _ => format!("use one of {}", crate::config::list(self.changefeeds.keys())),
             };
-            Error::config(format!("there is no changefeed {id:?}"), remedy)
+            Error::new(ErrorKind::UnknownChangefeed, format!("there is no changefeed {id:?}"), remedy)
         })
     }
 

@@ -23,7 +23,6 @@ use super::ledger::{Ledger, Metadata};
 use super::members::{Members, NodeFactory};
 use super::runs::Run;
 use super::sources::SourceState;
-use super::status::{State, Status};
 use crate::actor::{Address, Blocking, Cx, Env, Mail, Role};
 use crate::error::{Error, ErrorKind, Result};
 use crate::protocol::{self, REPEAT_TICKS, SourceId, TICK, ToCoordinator};
@@ -170,50 +169,6 @@ impl Hub {
     pub(super) fn is_serving(&self) -> bool {
         !self.claimed.borrow().is_empty()
     }
-
-    /// Puts a changefeed's present state on the board.
-    pub(super) fn publish(&self, id: &str) {
-        self.notify();
-        let board = &self.services().board.changefeeds;
-        let Ok(record) = self.record(id) else { return drop(board.remove(id)) };
-        let mut status = Status {
-            id: id.to_owned(),
-            state: State::Stopped,
-            source_uri: record.definition.source.to_string(),
-            sink_uri: record.definition.sink.as_ref().map(ToString::to_string),
-            checkpoint: self.ledger().catalog().checkpoint(&record).position,
-            changes_delivered: board.get(id).map_or(0, |status| status.changes_delivered),
-            retained_bytes: match record.holds_history() {
-                true => self
-                    .sources
-                    .borrow()
-                    .get(&record.source)
-                    .and_then(|it| it.retained.borrow().get(&record.incarnation).copied()),
-                false => Some(0),
-            },
-            error: None,
-            blocked_by: None,
-            copy: None,
-            consistent_from: None,
-        };
-        self.show_copies(&record, &mut status);
-        match (self.runs.borrow().get(id).filter(|run| run.parked.is_none()), &record.intent) {
-            (Some(run), _) => {
-                let source_fault = || self.sources.borrow().get(&record.source)?.fault();
-                status.error = run.fault().or_else(source_fault);
-                status.state = if status.error.is_some() { State::Warning } else { State::Normal };
-                status.changes_delivered = run.delivered();
-                status.blocked_by = run.copies.blocker(&record).or(run.report.blocked_by.clone());
-            }
-            (None, Intent::Failed(error) | Intent::Forfeited(error)) => {
-                (status.state, status.error) = (State::Failed, Some(error.clone()))
-            }
-            (None, Intent::Awaiting(awaited)) => status.error = Some(awaited.notice.clone()),
-            (None, Intent::Finished) => status.state = State::Finished,
-            (None, Intent::Run | Intent::Paused) => {}
-        }
-        board.insert(id.to_owned(), status);
-    }
 }
 
 pub(crate) struct Coordinator {
@@ -252,6 +207,7 @@ impl Role for Coordinator {
         self.hub.tell_members();
         self.hub.tend_parked();
         self.hub.count_silence();
+        self.hub.services().board.sample();
     }
 
     fn start(&mut self, cx: &mut Cx<'_, Self>) {

@@ -8,9 +8,10 @@ use std::time::Duration;
 
 use super::catalog::{Catalog, ChangefeedRecord, CopyRecord, Intent, Record};
 use super::coordinator::Hub;
-use super::status::{CopyProgress, Status};
+use super::transfer::TABLES_SHOWN;
+use super::{CopyProgress, SpanStatus, Status};
 use crate::actor::Time;
-use crate::change::{Epoch, Position, TableId};
+use crate::change::{Epoch, Position, SpanId, TableId};
 use crate::error::Error;
 use crate::protocol::{Answer, BlockedBy, CopyCall, CopyOrder, CopyStage, CopyState, PlannedCopy, Stage, ToDispatcher};
 
@@ -77,11 +78,12 @@ impl Copies {
         self.unfinished.is_empty().then_some(self.consistent_from)
     }
 
-    pub fn blocker(&self, record: &ChangefeedRecord) -> Option<BlockedBy> {
+    pub fn blocker(&self, record: &ChangefeedRecord, spans: &BTreeMap<SpanId, SpanStatus>) -> Option<BlockedBy> {
         self.unfinished.first()?;
         let copied = record.tables.iter().filter(|table| self.unfinished.contains(&table.id));
-        let tables = copied.take(5).map(|table| table.name.clone()).collect();
-        Some(BlockedBy { stage: Stage::Copy, node: None, span: None, tables })
+        let tables = Vec::from_iter(copied.take(TABLES_SHOWN).map(|table| table.name.clone()));
+        let span = spans.values().find(|span| tables.first().is_some_and(|table| span.tables.contains(table)));
+        Some(BlockedBy { stage: Stage::Copy, node: span.map(|it| it.node), span: span.map(|it| it.id), tables })
     }
 
     fn show(&self, now: Time, status: &mut Status) {

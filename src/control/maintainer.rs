@@ -52,7 +52,7 @@ impl Maintainer {
                     }
                     self.board.put_move(status);
                 }
-                Effect::Spans(spans) => drop(self.board.spans.insert(self.run.changefeed.to_string(), spans)),
+                Effect::Spans(spans) => drop(self.board.spans.insert(self.run.changefeed.to_string(), Arc::new(spans))),
             }
         }
     }

@@ -71,7 +71,7 @@ impl Hub {
 
     fn changed(&self, node: NodeId, what: &str) {
         self.authority.members.lock().version += 1;
-        self.services().board.emit(ControlEventKind::Node { node, what: what.to_owned() });
+        self.services().board.emit(ControlEventKind::Node { node, what: format!("{what} {node}") });
         self.tell_members();
     }
 
@@ -91,7 +91,7 @@ impl Hub {
     pub async fn add_node(&self) -> Result<NodeId> {
         self.store_nodes(1).await?;
         let node = self.authority.members.lock().add(&self.services().start_node)?;
-        self.changed(node, "the host added it");
+        self.changed(node, "the host added");
         Ok(node)
     }
 
@@ -106,7 +106,7 @@ impl Hub {
         }
         members.nodes.entry(node).and_modify(|(member, _)| member.draining = draining);
         drop(members);
-        self.changed(node, if draining { "the host is draining it" } else { "the host has stopped draining it" });
+        self.changed(node, if draining { "the host is draining" } else { "the host has stopped draining" });
         Ok(())
     }
 
@@ -119,9 +119,7 @@ impl Hub {
             if !self.authority.members.lock().get(node)?.draining {
                 return Err(Error::new(ErrorKind::Interrupted, format!("{node} was undrained meanwhile"), "try again"));
             }
-            // Counted where the Maintainers publish them, because a node that is dead reports nothing.
-            let owned: usize =
-                board.spans.iter().map(|spans| spans.values().filter(|span| span.node == node).count()).sum();
+            let owned = board.owned_by(node);
             let moving = board
                 .moves()
                 .iter()
@@ -144,7 +142,7 @@ impl Hub {
             }
         }
         self.authority.members.lock().nodes.remove(&node);
-        self.changed(node, "the host removed it");
+        self.changed(node, "the host removed");
         Ok(())
     }
 }

@@ -56,6 +56,7 @@ impl Hub {
             within(CALL_LIMIT, "sink", sink.close().map(Ok)).await?;
         }
         let mut advice = findings.advice;
+        advice.extend(request.definition.settings.warnings.iter().map(|it| Advice::note(it, "remove that key")));
         advice.sort_by_key(|advice| advice.severity);
         Ok(advice)
     }

@@ -9,9 +9,9 @@ use super::catalog::{ChangefeedRecord, Intent, Record};
 use super::checkpoints::AUDIT_LIMIT;
 use super::coordinator::Hub;
 use super::runs::Run;
-use crate::actor::within;
+use crate::actor::{guard, within};
 use crate::change::Position;
-use crate::config::{Newcomers, Request};
+use crate::config::{Changefeed, Newcomers, Request};
 use crate::error::{Class, Error, ErrorKind, Result};
 use crate::protocol::CALL_LIMIT;
 use crate::sink::stream::StreamSink;
@@ -20,9 +20,6 @@ impl Hub {
     /// Brings back what the ledger holds, at the first start and after a panic.
     pub(super) async fn recover(self: &Rc<Self>) {
         self.ledger().settle().await;
-        if let Err(error) = self.store_nodes(0).await {
-            tracing::warn!(%error, "cannot store the number of nodes");
-        }
         self.forget_copies().await;
         let (sources, changefeeds): (Vec<_>, Vec<_>) = {
             let catalog = self.ledger().catalog();
@@ -44,6 +41,10 @@ impl Hub {
     pub async fn create(self: &Rc<Self>, request: Request, stream: Option<Arc<StreamSink>>) -> Result<()> {
         let id = &request.definition.id;
         let _claim = self.claim(id).await?;
+        if request.must_be_new && self.record(id).is_ok() {
+            let cause = format!("there is a changefeed {id} already");
+            return Err(Error::new(ErrorKind::DuplicateChangefeed, cause, "choose another id, or update that one"));
+        }
         let streams = &self.services().sinks.streams;
         if streams.get(id).is_some_and(|subscriber| !subscriber.has_ended()) {
             return Err(Error::config(format!("changefeed {id} already has a subscriber"), "drop that one first"));
@@ -80,6 +81,18 @@ impl Hub {
         }
     }
 
+    pub async fn update(self: &Rc<Self>, id: &str, edit: impl FnOnce(Changefeed) -> Changefeed) -> Result<()> {
+        let _claim = self.claim(id).await?;
+        self.until(|| !self.is_ending(id)).await;
+        let record = self.record(id)?;
+        let request = guard("update", || Changefeed::revise(&record.definition, edit))?;
+        if request.definition == record.definition && request.resync.is_none() {
+            return Ok(());
+        }
+        let starts = self.with_active(id, |_| ()).is_some();
+        self.redefine(&Request { starts, ..request }, Some(record)).await
+    }
+
     pub async fn resync(self: &Rc<Self>, id: &str, rules: &[String]) -> Result<()> {
         let _claim = self.claim(id).await?;
         self.approve(id).await?;
@@ -111,7 +124,6 @@ impl Hub {
         let state = self.source_state(record.source);
         let turn = self.turn(&state).await;
         self.ledger().delete(Record::Changefeed(record.clone())).await?;
-        self.services().board.faults.remove(id);
         self.publish(id);
         let tidied = self.round(&state).await;
         drop(turn);

@@ -132,6 +132,7 @@ impl Hub {
     /// Starts a stored changefeed that has no run, from its checkpoint.
     pub(super) async fn start(self: &Rc<Self>, id: &str) -> Result<()> {
         let record = self.revive(id).await?;
+        self.store_nodes(0).await?;
         let tables = record.tables.iter().map(|table| table.name.clone()).collect();
         let sink = SinkContext { tables, ..self.sink_context(&record.definition, record.incarnation) };
         let (default_ordering, keeps_tables) =
@@ -173,7 +174,10 @@ impl Hub {
         };
         let (debts, places) =
             (record.tables.iter().filter_map(debt).collect(), record.tables.iter().map(|it| it.id).zip(0..).collect());
+        let checkpoint = self.ledger().catalog().checkpoint(&record);
+        let skipped = record.skipped.iter().map(|skip| &skip.change);
         let plan = Arc::new(Plan {
+            skipped: skipped.filter(|change| change.version.position > checkpoint.position).cloned().collect(),
             roll: Arc::new(roll),
             is_polled: self.source(&source)?.schema_changes() == SchemaChanges::Polled,
             run: run.clone(),
@@ -191,7 +195,7 @@ impl Hub {
         });
         let board = self.services().board.clone();
         board.spans.remove(id);
-        let report = Report { checkpoint: self.ledger().catalog().checkpoint(&record), ..Report::default() };
+        let report = Report { checkpoint, ..Report::default() };
         tracing::info!(changefeed = id, tables = record.tables.len(), after = %report.checkpoint.position, "starting");
         let maintainer = Child::spawn(&self.env, &Arbiter::current(), run.maintainer(), move |env| {
             Maintainer::new(env, run.clone(), board.clone())

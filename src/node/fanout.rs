@@ -56,6 +56,7 @@ struct Subscriber {
     watermark: Watermark,
     /// Its store has been sent all up to here, and waits for the end of a transaction if `open`.
     told: Version,
+    told_micros: i64,
     open: bool,
     told_live: Option<bool>,
     count: Count,
@@ -72,13 +73,15 @@ struct Subscriber {
 impl Subscriber {
     fn send(&mut self, block: Block, out: &mut Vec<Effect>) {
         (self.told, self.open) = (block.outline().end(), block.outline().is_open());
+        self.told_micros = block.watermark().time_micros;
         self.bytes += block.weight() as u64;
         out.push(Effect::Send(self.store.clone(), ToStore::Append { link: self.link, count: self.count, block }));
         self.count.blocks += 1;
     }
 
     fn send_watermark(&mut self, out: &mut Vec<Effect>) {
-        if self.watermark.end() > self.told {
+        // An idle source moves only its clock, by which lag is measured.
+        if (self.watermark.end(), self.watermark.time_micros) > (self.told, self.told_micros) {
             self.send(Block::empty(self.watermark.clone()), out);
         }
     }
@@ -177,6 +180,7 @@ impl Fanout {
                     seat: None,
                     cursor,
                     told: cursor,
+                    told_micros: resume.time_micros,
                     told_live: None,
                     open: cursor > resume.end(),
                     watermark: resume,

@@ -1,5 +1,6 @@
 //! Who writes what, and how far they have come.
 
+use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -60,10 +61,16 @@ pub struct BlockedBy {
     pub stage: Stage,
     /// The node that waits.
     pub node: Option<NodeId>,
-    /// The span that waits, if it is one alone.
+    /// The span that waits, or the first of several.
     pub span: Option<SpanId>,
     /// The first few of that span's tables.
     pub tables: Vec<TableName>,
+}
+
+impl BlockedBy {
+    pub(crate) fn at(stage: Stage) -> Self {
+        Self { stage, node: None, span: None, tables: Vec::new() }
+    }
 }
 
 /// Where changes wait.
@@ -87,6 +94,14 @@ pub enum Stage {
     SchemaChange,
     /// The sink has not acknowledged them.
     Sink,
+    /// The changefeed is not running.
+    Stopped,
+}
+
+impl fmt::Display for Stage {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
 }
 
 #[derive(Debug, Serialize, Deserialize)]

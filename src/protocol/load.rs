@@ -1,13 +1,14 @@
 //! What the Scheduler is told, and asked.
 
+use std::fmt;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
 use super::{MoveId, NodeId, Plan, Purpose, RunId};
 use crate::actor::Mail;
-use crate::change::{Span, SpanId};
+use crate::change::{Position, Span, SpanId};
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum ToScheduler {
@@ -66,8 +67,8 @@ pub struct NodeStatus {
     pub id: NodeId,
     /// The spans that it writes, or prepares to.
     pub spans: usize,
-    /// The changefeeds that those belong to.
-    pub changefeeds: Vec<String>,
+    /// What each changefeed that they belong to has in its store.
+    pub subscriptions: Vec<SubscriptionStatus>,
     pub(crate) runs: Vec<RunId>,
     /// What its store takes in, catch-up included.
     pub input_rate: u64,
@@ -107,7 +108,7 @@ impl NodeStatus {
         Self {
             id,
             spans: 0,
-            changefeeds: Vec::new(),
+            subscriptions: Vec::new(),
             runs: Vec::new(),
             input_rate: 0,
             output_rate: 0,
@@ -126,6 +127,26 @@ impl NodeStatus {
             objection: None,
         }
     }
+}
+
+/// One changefeed's part in a node's load.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct SubscriptionStatus {
+    /// The changefeed.
+    pub changefeed: String,
+    /// Its spans on the node.
+    pub spans: usize,
+    /// The bytes per second that the store takes in for it, catch-up included.
+    pub input_rate: u64,
+    /// The bytes per second that its sink acknowledges.
+    pub output_rate: u64,
+    /// The bytes that the store has for it, and its sink has not been handed.
+    pub backlog_bytes: usize,
+    /// The store has its changes up to here; none if its spans are only being prepared.
+    pub resolved: Option<Position>,
+    /// The source's clock there.
+    pub resolved_time: Option<SystemTime>,
 }
 
 /// A subscription that reads the source's history, or copies its tables.
@@ -161,4 +182,10 @@ pub enum CatchUpStage {
     Throttled,
     /// The store is full, and its sink must work off the backlog first.
     Detached,
+}
+
+impl fmt::Display for CatchUpStage {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
 }

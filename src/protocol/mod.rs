@@ -22,7 +22,7 @@ pub(crate) use copy::{
 pub(crate) use data::{
     Answer, Count, Link, Loan, Progress, Replay, Round, Standing, ToDispatcher, ToManager, ToReader, ToStore,
 };
-pub use load::{CatchUp, CatchUpStage, NodeStatus};
+pub use load::{CatchUp, CatchUpStage, NodeStatus, SubscriptionStatus};
 pub(crate) use load::{Member, SpanTraffic, ToScheduler};
 pub(crate) use moves::{Action, Command, MoveRequest, Order, Purpose, ToMove, View};
 pub use moves::{Attempt, MoveId, MoveKind, MoveOutcome, MoveStatus, MoveStep};
@@ -31,7 +31,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::actor::Address;
 pub(crate) use crate::change::NodeId;
-use crate::change::{Epoch, Held, Position, Span, SpanId, TableId, Watermark};
+use crate::change::{ChangeName, Epoch, Held, Position, Span, SpanId, TableId, Watermark};
 use crate::config::{Scheduling, Uri};
 use crate::sink::{SinkContext, Takeover};
 
@@ -79,6 +79,8 @@ pub(crate) struct Plan {
     pub scheduling: Scheduling,
     /// How long a sink may fail before the changefeed is restarted.
     pub retry_limit: Duration,
+    /// The changes beyond the checkpoint that the user has given up.
+    pub skipped: Vec<ChangeName>,
 }
 
 impl Plan {

@@ -1,5 +1,6 @@
 //! A move: asking for one, steering it, and what the host sees of it.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::time::{Duration, SystemTime};
 
@@ -8,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::NodeId;
 use crate::actor::{Mail, Time};
 use crate::change::{SpanId, TableId, TableName};
+use crate::config::list;
 
 /// A move's number; prints as `m7`. No two in one runtime have the same.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -126,15 +128,14 @@ pub enum MoveStep {
     Release,
 }
 
+impl MoveStep {
+    /// All of them.
+    pub const ALL: &[Self] = &[Self::Place, Self::Prepare, Self::HandOver, Self::Activate, Self::Release];
+}
+
 impl fmt::Display for MoveStep {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Place => "place",
-            Self::Prepare => "prepare",
-            Self::HandOver => "hand-over",
-            Self::Activate => "activate",
-            Self::Release => "release",
-        })
+        self.serialize(f)
     }
 }
 
@@ -149,6 +150,12 @@ pub enum MoveKind {
     Split,
     /// Joins the parts of a table.
     Merge,
+}
+
+impl fmt::Display for MoveKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
 }
 
 /// A try at a move that failed.
@@ -180,7 +187,28 @@ pub enum MoveOutcome {
     Interrupted,
 }
 
-/// A move at one moment.
+impl MoveOutcome {
+    /// What [`as_str`](Self::as_str) can give.
+    pub const NAMES: &[&str] = &["done", "rolled-back", "refused", "cancelled", "interrupted"];
+
+    /// Its name, without the reason.
+    pub fn as_str(&self) -> &'static str {
+        match self {
+            Self::Done => "done",
+            Self::RolledBack(_) => "rolled-back",
+            Self::Refused(_) => "refused",
+            Self::Cancelled => "cancelled",
+            Self::Interrupted => "interrupted",
+        }
+    }
+
+    /// Why it was rolled back or refused.
+    pub fn reason(&self) -> Option<&str> {
+        if let Self::RolledBack(reason) | Self::Refused(reason) = self { Some(reason) } else { None }
+    }
+}
+
+/// A move at one moment. It prints as a sentence.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct MoveStatus {
@@ -214,4 +242,23 @@ pub struct MoveStatus {
     pub paused: Duration,
     /// How it ended.
     pub outcome: Option<MoveOutcome>,
+}
+
+impl fmt::Display for MoveStatus {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let nodes = |nodes: &[NodeId]| list(BTreeSet::from_iter(nodes).into_iter());
+        let Self { id, kind, changefeed, step, .. } = self;
+        write!(f, "{kind} {id} of {} in {changefeed} from {}", list(self.tables.iter()), nodes(&self.from))?;
+        if !self.to.is_empty() {
+            write!(f, " to {}", nodes(&self.to))?;
+        }
+        match &self.outcome {
+            None => write!(f, " is in step {step}"),
+            Some(MoveOutcome::Done) => write!(f, " is done"),
+            Some(outcome) => {
+                write!(f, " was {} in step {step}", outcome.as_str().replace('-', " "))?;
+                outcome.reason().map_or(Ok(()), |reason| write!(f, ": {reason}"))
+            }
+        }
+    }
 }

@@ -4,6 +4,7 @@ mod batches;
 mod builder;
 mod cast;
 mod hooks;
+mod observing;
 mod placement;
 mod threads;
 
@@ -19,11 +20,10 @@ use tokio::sync::{oneshot, watch};
 
 use crate::actor::Caller;
 use crate::advice::Advice;
-use crate::change::Position;
-use crate::config::Changefeed;
-use crate::control::{Board, Coordinator, Fault, Hub, Status};
+use crate::change::{Position, Version};
+use crate::config::{Changefeed, Request};
+use crate::control::{Board, Coordinator, Hub, Skip};
 use crate::error::{Error, ErrorKind, Result};
-use crate::protocol::NodeStatus;
 use crate::sink::stream::StreamSink;
 
 /// A running Tidemill. Clones are cheap and control the same one, from any thread and any async runtime.
@@ -59,12 +59,37 @@ impl Runtime {
     /// When it returns, every later commit will be delivered, as changes or in the rows of a copy. A stored changefeed may get new credentials, settings
     /// and tables; another source or sink is refused.
     pub async fn create(&self, changefeed: Changefeed) -> Result<()> {
-        let request = changefeed.check()?;
+        self.submit(changefeed.check()?).await
+    }
+
+    /// The same, but it refuses an id that is taken.
+    pub async fn create_new(&self, changefeed: Changefeed) -> Result<()> {
+        self.submit(Request { must_be_new: true, ..changefeed.check()? }).await
+    }
+
+    async fn submit(&self, request: Request) -> Result<()> {
         if request.definition.sink.is_none() {
             let cause = format!("changefeed {} has no sink", request.definition.id);
             return Err(Error::config(cause, "give it one with .sink(…), or call subscribe"));
         }
         self.ask(async move |hub| hub.create(request, None).await).await
+    }
+
+    /// Changes a stored changefeed: `edit` gets it as it is. A running one goes on from its checkpoint, and any other stays
+    /// as it is until it is resumed. If the change is refused, nothing has changed.
+    ///
+    /// New [settings](Changefeed::settings) replace all the old ones, except that the table rules stay if they have none.
+    /// A URI or a secret that is given back masked, as it was shown, stands for the stored one.
+    pub async fn update(&self, id: &str, edit: impl FnOnce(Changefeed) -> Changefeed + Send + 'static) -> Result<()> {
+        let id = id.to_owned();
+        self.ask(async move |hub| hub.update(&id, edit).await).await
+    }
+
+    /// Gives up the one change that a changefeed has failed at, which [`Error::change`] names, and resumes it. The sink
+    /// never gets that change. Any other version is refused. [`describe`](Self::describe) has the record of it.
+    pub async fn skip(&self, id: &str, version: Version) -> Result<Skip> {
+        let id = id.to_owned();
+        self.ask(async move |hub| hub.skip(&id, version).await).await
     }
 
     /// Creates or resumes a changefeed, as [`create`](Self::create) does, whose changes go to the caller.
@@ -127,30 +152,6 @@ impl Runtime {
     pub async fn ended(&self, id: &str) -> Result<()> {
         let id = id.to_owned();
         self.watch(async move |hub| hub.ended(&id).await).await
-    }
-
-    /// A changefeed's status. It never waits.
-    pub fn status(&self, id: &str) -> Option<Status> {
-        self.0.board.changefeeds.get(id).map(|status| status.clone())
-    }
-
-    /// A changefeed's last hundred faults since this runtime started, oldest first, each with the response to it.
-    pub fn faults(&self, id: &str) -> Vec<Fault> {
-        self.0.board.faults.get(id).map(|faults| faults.iter().cloned().collect()).unwrap_or_default()
-    }
-
-    /// Every changefeed's status, in the order of their ids.
-    pub fn changefeeds(&self) -> Vec<Status> {
-        let mut all: Vec<_> = self.0.board.changefeeds.iter().map(|status| status.clone()).collect();
-        all.sort_by(|a, b| a.id.cmp(&b.id));
-        all
-    }
-
-    /// Every node's load, as last reported.
-    pub fn nodes(&self) -> Vec<NodeStatus> {
-        let mut all: Vec<_> = self.0.board.nodes.iter().map(|status| status.clone()).collect();
-        all.sort_by_key(|status| status.id);
-        all
     }
 
     /// Gives the sinks five seconds to finish what they have, stores the checkpoints, ends all threads and frees the

@@ -2,7 +2,7 @@
 
 use super::Runtime;
 use crate::change::SpanId;
-use crate::control::{ControlEvents, SpanStatus, Subject, Wish};
+use crate::control::{Subject, Wish};
 use crate::error::Result;
 use crate::protocol::{MoveId, MoveStatus, NodeId};
 
@@ -85,20 +85,5 @@ impl Runtime {
     /// Waits until a move has ended. Every step has a deadline, so it will.
     pub async fn move_ended(&self, id: MoveId) -> Result<MoveStatus> {
         self.watch(async move |hub| hub.await_move(id, false).await).await
-    }
-
-    /// The moves in flight and the last 1,024 that have ended, oldest first.
-    pub fn moves(&self) -> Vec<MoveStatus> {
-        self.0.board.moves()
-    }
-
-    /// A running changefeed's spans that have an owner.
-    pub fn spans(&self, id: &str) -> Vec<SpanStatus> {
-        self.0.board.spans.get(id).map(|spans| spans.values().cloned().collect()).unwrap_or_default()
-    }
-
-    /// The control plane's decisions and refusals from now on, each with its reason.
-    pub fn events(&self) -> ControlEvents {
-        self.0.board.events()
     }
 }

@@ -24,7 +24,7 @@ use crate::error::{Error, ErrorKind, Result};
 const READ_BYTES: usize = 128 << 10;
 const CHUNK_ROWS: usize = 64;
 /// A stream with nothing to read says so this often.
-const HEARTBEAT: Duration = Duration::from_secs(1);
+const HEARTBEAT: Duration = Duration::from_millis(500);
 
 /// A source that the host writes transactions to. Clones share the data.
 ///
@@ -348,7 +348,8 @@ impl ChangeStream for Stream {
                 return Ok(Event::Block(block));
             }
             if tokio::time::timeout(HEARTBEAT, committed).await.is_err() {
-                return Ok(Event::Block(Block::empty(self.watermark.clone())));
+                let now = Watermark { time_micros: shared.clock.unix_micros(), ..self.watermark.clone() };
+                return Ok(Event::Block(Block::empty(now)));
             }
         }
     }

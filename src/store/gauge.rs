@@ -55,11 +55,22 @@ pub(super) struct Reading {
 }
 
 impl Reading {
-    pub fn collect(&mut self, tally: &mut Tally) {
+    /// Takes in a subscription's counts, and gives them as a reading of their own.
+    pub fn collect(&mut self, tally: &mut Tally) -> Self {
         let traffic = std::mem::take(&mut tally.traffic);
         let Tally { live_in, history_in, out, sink_latency, live_latency, .. } =
             std::mem::replace(tally, Tally { traffic, ..Tally::default() });
-        self.add(&Self { live_in, history_in, out, sink_latency, live_latency, ..Self::default() });
+        let part = Self { live_in, history_in, out, sink_latency, live_latency, ..Self::default() };
+        self.add(&part);
+        Self { period: self.period, ..part }
+    }
+
+    pub fn input_rate(&self) -> u64 {
+        rate(self.live_in + self.history_in, self.period)
+    }
+
+    pub fn output_rate(&self) -> u64 {
+        rate(self.out, self.period)
     }
 
     fn add(&mut self, other: &Self) {

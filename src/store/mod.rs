@@ -198,7 +198,7 @@ impl Store {
         self.ticks = self.ticks.wrapping_add(1);
         let period = now.time.saturating_sub(std::mem::replace(&mut self.ticked, now.time));
         let mut reading = Reading { period, busy, ..Reading::default() };
-        self.subscriptions.values_mut().for_each(|subscription| reading.collect(&mut subscription.tally));
+        self.subscriptions.values_mut().for_each(|it| it.gauge.push(reading.collect(&mut it.tally)));
         self.gauge.push(reading);
         let catching_up = self.running().any(|it| it.is_copying() || it.intakes.values().any(Intake::is_catching_up));
         self.admission.tick(&reading, &self.gauge.total(), catching_up);

@@ -2,10 +2,27 @@
 
 use super::Store;
 use super::gauge::rate;
-use super::intake::Room;
+use super::intake::{Intake, Room};
 use super::subscription::Subscription;
 use crate::actor::Time;
-use crate::protocol::{Flow, Mode, NodeStatus, SpanTraffic, ToScheduler};
+use crate::change::Watermark;
+use crate::protocol::{Flow, Mode, NodeStatus, SpanTraffic, SubscriptionStatus, ToScheduler};
+
+impl Subscription {
+    fn status(&self) -> SubscriptionStatus {
+        let (second, writing) = (self.gauge.total(), self.intakes.values().filter(|intake| intake.feeds_writers()));
+        let resolved = writing.map(Intake::watermark).min_by_key(|it| (it.position, it.time_micros));
+        SubscriptionStatus {
+            changefeed: self.plan.run.changefeed.to_string(),
+            spans: self.spans.len(),
+            input_rate: second.input_rate(),
+            output_rate: second.output_rate(),
+            backlog_bytes: self.intakes.values().map(Intake::backlog).sum(),
+            resolved: resolved.map(|it| it.position),
+            resolved_time: resolved.and_then(Watermark::time),
+        }
+    }
+}
 
 impl Store {
     pub(super) fn load(&mut self, now: Time) -> NodeStatus {
@@ -21,10 +38,10 @@ impl Store {
         };
         NodeStatus {
             spans: self.subscriptions.values().map(|subscription| subscription.spans.len()).sum(),
-            changefeeds: changefeeds(&|_| true),
+            subscriptions: self.subscriptions.values().map(Subscription::status).collect(),
             runs: self.subscriptions.values().map(|subscription| subscription.plan.run.clone()).collect(),
-            input_rate: rate(second.live_in + second.history_in, second.period),
-            output_rate: rate(second.out, second.period),
+            input_rate: second.input_rate(),
+            output_rate: second.output_rate(),
             utilization: second.utilization(),
             memory_bytes: self.terms.memory.used(),
             memory_budget: self.terms.memory.limit(),

@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
 use super::copying::Load;
-use super::gauge::Tally;
+use super::gauge::{Gauge, Tally};
 use super::intake::{Intake, Terms};
 use super::route::Routes;
 use super::span::SpanState;
@@ -28,6 +28,7 @@ pub(super) struct Subscription {
     pub silent_ticks: u32,
     pub now: Now,
     pub tally: Tally,
+    pub gauge: Gauge,
     pub intakes: BTreeMap<u64, Intake>,
     pub spans: BTreeMap<SpanId, SpanState>,
     /// The spans whose queues hold anything.
@@ -74,6 +75,7 @@ impl Subscription {
             silent_ticks: 0,
             now,
             tally: Tally::default(),
+            gauge: Gauge::default(),
             intakes: BTreeMap::new(),
             spans: BTreeMap::new(),
             busy: BTreeSet::new(),
@@ -313,7 +315,10 @@ impl Subscription {
             ))
         });
         let counted = || self.intakes.values().filter(|intake| intake.feeds_writers());
-        let intakes = counted().map(|intake| (intake.watermark(), intake.stage().map(|stage| (stage, None))));
+        let first_span = |id: u64| self.spans.iter().find(|(_, state)| state.intake == id).map(|(span, _)| *span);
+        let intakes = self.intakes.iter().filter(|(_, intake)| intake.feeds_writers());
+        let intakes =
+            intakes.map(|(id, intake)| (intake.watermark(), intake.stage().map(|stage| (stage, first_span(*id)))));
         let lowest = spans.chain(intakes).min_by_key(|(held, waiting)| (held.position, waiting.is_none()));
         let (lowest, waiting) = lowest.map_or((None, None), |(held, waiting)| (Some(held.clone()), waiting));
         let source_fault = counted().find_map(|intake| Some((intake.watermark().position, intake.fault()?.clone())));

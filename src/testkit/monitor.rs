@@ -75,7 +75,7 @@ impl Monitor {
             )
         });
         facts.into_iter().chain(stored).try_for_each(|(changefeed, fact)| self.learn(changefeed, fact))?;
-        statuses.iter().try_for_each(|status| self.check_status(status))?;
+        statuses.iter().try_for_each(|status| self.check_status(status, runtime))?;
         if self.timed {
             let moves = runtime.moves();
             moves.iter().filter(|status| status.outcome.is_none()).try_for_each(|status| self.check_move(status))?;
@@ -103,7 +103,7 @@ impl Monitor {
         learned.map_err(|Violation { check, detail }| check.fails(format!("changefeed {id}: {detail}")))
     }
 
-    fn check_status(&mut self, status: &Status) -> Verdict {
+    fn check_status(&mut self, status: &Status, runtime: &Runtime) -> Verdict {
         let (Some(feed), clock) = (self.feeds.get_mut(&status.id), &self.spy.clock) else { return Ok(()) };
         let (now, id) = (clock.now(), &status.id);
         let age = feed.delivery.owed(&self.journal).map_or(0, |owed| clock.unix_micros() - owed.commit_micros);
@@ -122,7 +122,7 @@ impl Monitor {
         if faults.holds(&format!("maintainer/{id}/")) || faults.holds("coordinator") {
             self.excused.insert(id.clone(), clock.calendar(now));
         }
-        let admits = status.state != State::Normal || status.blocked_by.is_some();
+        let admits = status.state != State::Normal || runtime.board().has_blocker(id);
         if admits || feed.still_since == now || faults.holds("coordinator") {
             feed.quiet_since = now;
         }

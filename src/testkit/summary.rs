@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::command::Topic;
 use super::monitor::Monitor;
 use crate::control::{ControlEvent, ControlEventKind, Fault};
-use crate::protocol::{MoveKind, MoveOutcome, MoveStatus, NodeId};
+use crate::protocol::{MoveOutcome, MoveStatus, NodeId};
 use crate::runtime::Runtime;
 
 /// What there is to see at one step of a run.
@@ -15,7 +15,8 @@ pub struct Scene<'a> {
     pub now: Duration,
     /// What the scenario's last `note` said.
     pub note: &'a str,
-    pub(super) runtime: &'a Runtime,
+    /// The runtime that it runs on.
+    pub runtime: &'a Runtime,
     pub(super) monitor: &'a Monitor,
     /// Those since the last note.
     pub(super) events: &'a [ControlEvent],
@@ -38,11 +39,7 @@ fn nodes(nodes: &[NodeId]) -> String {
 }
 
 fn describe(status: &MoveStatus) -> String {
-    let kind = match status.kind {
-        MoveKind::Move => "move",
-        MoveKind::Split => "split",
-        MoveKind::Merge => "merge",
-    };
+    let kind = status.kind;
     let took = time(status.took.unwrap_or_default());
     let state = match &status.outcome {
         None => format!("in step {}", status.step),
@@ -62,7 +59,7 @@ impl Scene<'_> {
     /// Each changefeed's state, its lag, and the longest that its checkpoint has stood still.
     pub fn feeds(&self) -> Vec<String> {
         let lines = self.runtime.changefeeds().into_iter().filter_map(|status| {
-            let (feed, state) = (self.monitor.feeds.get(&status.id)?, format!("{:?}", status.state).to_lowercase());
+            let (feed, state) = (self.monitor.feeds.get(&status.id)?, status.state.to_string());
             let (lag, worst, pause) = (time(feed.lag), time(feed.worst_lag), time(feed.worst_pause));
             let (id, changes, repeats) = (status.id, feed.delivery.changes, feed.delivery.repeats);
             Some(format!(

@@ -1,10 +1,8 @@
 //! The examples, run as their comments say.
 
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
-
-use crate::support::eventually;
 use crate::support::postgres::Database;
 use crate::support::process::{Process, example};
+use crate::support::{eventually, http};
 
 #[tokio::test]
 async fn the_custom_sink_writes_its_file() {
@@ -48,17 +46,14 @@ async fn the_actix_web_host_serves_its_counts() {
     database.execute("CREATE TABLE t (id int PRIMARY KEY)").await;
     let mut host = Process::start(example("actix_web_host", &[&database.uri(), "127.0.0.1:0"]));
     let address = host.line("listening on ").await.replace("listening on ", "");
-    let get = async |path: &str| {
-        let (mut socket, mut reply) = (tokio::net::TcpStream::connect(&address).await.unwrap(), String::new());
-        socket.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).await.unwrap();
-        socket.read_to_string(&mut reply).await.unwrap();
-        reply
-    };
+    let get = async |path: &str| http::get(&format!("http://{address}{path}")).await.text;
     database.execute("INSERT INTO t VALUES (1), (2), (3)").await;
     eventually("the rows are counted", async || get("/changes").await.ends_with(r#"{"public.t":3}"#).then_some(()))
         .await;
-    let status = get("/status").await;
+    let status = get("/cdc/api/v2/changefeeds?state=normal").await;
     assert!(status.contains(r#""state":"normal""#) && !status.contains(Database::PASSWORD), "{status}");
+    assert!(get("/cdc/metrics").await.contains(r#"tidemill_changefeed_tables{changefeed="counts"} 1"#));
+    assert!(get("/cdc").await.contains("<title>Tidemill"));
     host.signal(libc::SIGTERM).await.succeeded();
     assert_eq!((database.slots().await, database.publications().await), (vec![], vec![]));
 }

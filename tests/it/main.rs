@@ -11,6 +11,7 @@ mod formats;
 mod kafka;
 mod moves;
 mod mysql;
+mod operating;
 mod outages;
 mod postgres;
 mod recovery;

@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::outbox::{Effect, Outbox, bytes};
+use super::outbox::{Effect, Outbox};
 use crate::actor::Time;
 use crate::config::list;
 use crate::control::ControlEventKind;
 use crate::protocol::{Member, NodeId, NodeStatus};
+use crate::units::{bytes, time};
 
 /// Says why a node is overloaded, if it is.
 pub(crate) type Gate = Arc<dyn Fn(&NodeStatus) -> Option<String> + Send + Sync>;
@@ -242,9 +243,8 @@ pub(crate) fn overload(status: &NodeStatus) -> Option<String> {
     }
     let lags = status.catch_ups.iter().filter_map(|catch_up| Some((catch_up.behind?, catch_up)));
     if let Some((behind, catch_up)) = lags.max_by_key(|(behind, _)| *behind).filter(|(lag, _)| *lag > MAX_BEHIND) {
-        let behind = jiff::SignedDuration::from_secs(i64::try_from(behind.as_secs()).unwrap_or(i64::MAX));
         let rate = bytes(catch_up.rate as f64);
-        signs.push(format!("{} is catching up from {behind:#} behind at {rate}/s", catch_up.changefeed));
+        signs.push(format!("{} is catching up from {} behind at {rate}/s", catch_up.changefeed, time(behind)));
     }
     if status.initializing >= MAX_INITIALIZING {
         signs.push(format!("{} subscriptions are initializing", status.initializing));

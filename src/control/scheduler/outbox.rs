@@ -82,12 +82,3 @@ impl Outbox {
         self.told.retain(|_, until| now < *until);
     }
 }
-
-/// A number of bytes, for people.
-pub(super) fn bytes(count: f64) -> String {
-    let units = [("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)];
-    match units.into_iter().find(|(_, size)| count >= f64::from(*size)) {
-        Some((unit, size)) => format!("{:.1} {unit}", count / f64::from(size)),
-        None => format!("{:.0} B", count.max(0.0)),
-    }
-}

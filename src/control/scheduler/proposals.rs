@@ -8,13 +8,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::balance::{Balancer, MAX_MOVES, Outliers, Streak};
 use super::flights::{Flight, Flights};
 use super::gate::Nodes;
-use super::outbox::{Outbox, Refusal, Topic, bytes};
+use super::outbox::{Outbox, Refusal, Topic};
 use super::placement::Placement;
 use super::splits::{Cooled, Splits};
 use super::traffic::{Feed, Flow, Loads, Traffic};
 use crate::actor::Time;
 use crate::config::list;
 use crate::protocol::{Action, MoveId, MoveRequest, NodeId, Purpose, RunId};
+use crate::units::bytes;
 
 /// The parts of a hot span get this much of the threshold each, so that an uneven cut is not cut again at once.
 const PART_FILL: f64 = 0.75;

@@ -30,6 +30,7 @@ fn plan(name: &str, may_split: bool, scheduling: Scheduling) -> Arc<Plan> {
     let sink = SinkContext::new("blackhole://".parse().unwrap(), name);
     let run = RunId { changefeed: name.into(), number: 1 };
     Arc::new(Plan {
+        skipped: Vec::new(),
         roll: Arc::new(crate::protocol::Roll {
             born: Default::default(),
             tables: Default::default(),

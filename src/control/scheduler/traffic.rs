@@ -6,9 +6,9 @@ use std::fmt;
 use std::ops::{Add, Div, Sub};
 use std::sync::Arc;
 
-use super::outbox::bytes;
 use crate::change::{Span, SpanId};
 use crate::protocol::{NodeId, Plan, RunId, SpanTraffic};
+use crate::units::bytes;
 
 pub(super) const WINDOW: usize = 3;
 

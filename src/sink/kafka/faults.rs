@@ -146,6 +146,7 @@ pub(super) fn oversized(change: Change<'_>, bytes: usize, topic: &str, limit: Op
             bytes.saturating_add(1024)
         ),
     )
+    .at(change)
 }
 
 pub(super) fn limit_changed(topic: &str) -> Error {
@@ -172,6 +173,7 @@ pub(super) fn unsent_partition_column(change: Change<'_>, index: usize) -> Error
         format!("{} has no partition, since the source did not send its column {column}", row(change)),
         "partition by columns of the key, then resume; others need whole old rows, as with REPLICA IDENTITY FULL",
     )
+    .at(change)
 }
 
 pub(super) fn missing_topic(topic: &str) -> Error {

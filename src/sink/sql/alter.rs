@@ -221,7 +221,7 @@ pub(super) fn rejected(table: &Table, what: &SchemaChange, error: Error) -> Erro
     let cause = format!("the schema change to {table} was rejected: {}: {}", what.describe(&table.name), error.cause());
     let remedy = format!(
         "clear the obstacle in the target, and resume; or set sink.schema-changes = \"pause\" and make the change yourself; \
-         or copy the table again, with `tidemill run --resync {}`",
+         or copy the table again, with `tidemill changefeed resync` or `tidemill run --resync {}`",
         table.source_name()
     );
     Error::new(error.kind(), cause, remedy)

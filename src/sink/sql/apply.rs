@@ -215,5 +215,7 @@ fn rejected(change: Change<'_>, error: Error) -> Error {
         format!("{}={}", column.name, String::from_utf8_lossy(&json))
     };
     let key = change.key().map_or("no key".to_owned(), |key| Vec::from_iter(key.iter().map(pair)).join(", "));
-    error.about(&format!("the {} at {} of {} ({key})", change.op().as_str(), change.position(), change.table()))
+    error
+        .about(&format!("the {} at {} of {} ({key})", change.op().as_str(), change.position(), change.table()))
+        .at(change)
 }

@@ -35,6 +35,23 @@ async fn an_oversized_row_is_named_and_nothing_passes_it_until_the_limit_is_rais
 
 #[tokio::test]
 #[ignore = "needs servers: tests/run"]
+async fn an_oversized_half_of_a_key_change_can_be_skipped() {
+    let topic = Topic::fresh();
+    let shop = Shop::open(topic.uri_with("partition-num=1&max-message-bytes=5000")).await.unwrap();
+    let first = shop.source.transaction().insert(&shop.orders, row(1, "small"));
+    first
+        .update(&shop.orders, row(1, "small"), row(2, &"x".repeat(9000)))
+        .insert(&shop.orders, row(3, "small"))
+        .commit()
+        .unwrap();
+    shop.runtime.skip("feed", shop.failure().await.change().unwrap().version).await.unwrap();
+    shop.caught_up().await.unwrap();
+    let messages = topic.read().await.concat();
+    assert_eq!((ids(&messages), &messages[1].value["op"]), (vec![1, 1, 3], &json!("delete")));
+}
+
+#[tokio::test]
+#[ignore = "needs servers: tests/run"]
 async fn small_rows_still_arrive_once_when_the_limit_is_lowered_under_them() {
     let topic = Topic::fresh();
     let shop = Shop::open(topic.uri_with("partition-num=1")).await.unwrap();

@@ -1,8 +1,5 @@
 //! Reaching a server and logging in, and what is said when that fails.
 
-use std::path::Path;
-use std::process::Command;
-
 use tidemill::ErrorKind::{self, Config, Denied, Prerequisite, Unavailable};
 use tidemill::Source;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -11,6 +8,7 @@ use tokio::sync::watch;
 
 use super::reader::{Feed, TABLE, assert_error, database, source, table_id};
 use crate::support::postgres::{Database, PrivateServer};
+use crate::support::tls::certify;
 
 async fn assert_refused(uri: &str, kind: ErrorKind, words: &str) {
     assert_error(&source(uri).identify().await.expect_err(uri), kind, &[words]);
@@ -115,19 +113,6 @@ async fn every_way_of_logging_in_reaches_the_same_log() {
         assert_eq!(named.len(), usize::from(id == 2));
     }
     assert_ne!(source(&server.superuser_uri()).identify().await.unwrap(), identity);
-}
-
-/// Makes `NAME.crt` and `NAME.key`, signed by `authority` or else by itself.
-fn certify(folder: &Path, name: &str, subject: &str, digest: &str, authority: Option<&str>) {
-    let mut arguments = format!(
-        "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2 -{digest} -subj /CN={subject} \
-         -keyout {name}.key -out {name}.crt -addext subjectAltName=IP:127.0.0.1"
-    );
-    if let Some(authority) = authority {
-        arguments += &format!(" -CA {authority}.crt -CAkey {authority}.key -addext basicConstraints=CA:FALSE");
-    }
-    let output = Command::new("openssl").args(arguments.split_whitespace()).current_dir(folder).output().unwrap();
-    assert!(output.status.success(), "{output:?}");
 }
 
 #[tokio::test]

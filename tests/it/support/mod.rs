@@ -1,12 +1,15 @@
 //! What the tests share: servers, and waiting on conditions.
 
 pub mod broker;
+pub mod browser;
+pub mod http;
 pub mod kafka;
 pub mod memory;
 pub mod mysql;
 pub mod postgres;
 pub mod process;
 pub mod proxy;
+pub mod tls;
 mod watchdog;
 
 use std::time::{Duration, Instant};
