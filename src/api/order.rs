@@ -59,10 +59,11 @@ pub(super) struct Order {
     start_ts: Option<Place>,
     #[serde(alias = "target_position")]
     target_ts: Option<Place>,
-    /// The settings, with the keys of the TOML in `snake_case`.
+    /// The settings, with the keys of the TOML in `snake_case`. An update changes only those that it gives, and
+    /// `null` sets one back to its default.
     #[schema(value_type = Option<Object>)]
     replica_config: Option<Map<String, Value>>,
-    /// The settings as the text of a TOML file, in place of `replica_config`.
+    /// The settings as the text of a TOML file, in place of `replica_config`. It replaces all settings.
     config_toml: Option<String>,
 }
 
@@ -101,7 +102,7 @@ impl Order {
             it = given(it, self.catch_up_rate.map(|rate| (rate > 0).then_some(rate)), Changefeed::catch_up_rate);
             it = given(it, start, Changefeed::start_position);
             it = given(it, target, Changefeed::target_position);
-            it = given(it, self.replica_config, Changefeed::json_settings);
+            it = given(it, self.replica_config, Changefeed::patch_settings);
             given(it, self.config_toml, Changefeed::settings)
         })
     }

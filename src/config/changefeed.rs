@@ -146,9 +146,11 @@ impl Changefeed {
         Self { settings: toml.into(), is_generated: false, ..self }
     }
 
+    /// Changes those of the settings that are given.
     #[cfg(feature = "http")]
-    pub(crate) fn json_settings(self, settings: serde_json::Map<String, serde_json::Value>) -> Self {
-        Self { settings: super::json::to_toml(settings).to_string(), is_generated: true, ..self }
+    pub(crate) fn patch_settings(self, patch: serde_json::Map<String, serde_json::Value>) -> Self {
+        let settings = super::json::patched(self.settings.parse().unwrap_or_default(), patch).to_string();
+        Self { settings, is_generated: true, ..self }
     }
 
     /// Checks a stored changefeed as `edit` changes it.
@@ -156,7 +158,7 @@ impl Changefeed {
         let (source, sink) = (stored.source.to_string(), stored.sink.as_ref().map(Uri::to_string));
         let mut edited = edit(Self {
             sink: sink.clone(),
-            snapshot: stored.is_copy_only.then_some(Snapshot::Only),
+            snapshot: stored.is_copy_only.then_some(Snapshot::Only).or(stored.spares_rows.then_some(Snapshot::Never)),
             existing_rows: stored.existing_rows,
             catch_up_rate: stored.catch_up_rate,
             target: stored.target,
@@ -169,6 +171,10 @@ impl Changefeed {
                 "a changefeed's id and its start cannot be changed",
                 "create another changefeed",
             ));
+        }
+        if edited.snapshot == Some(Snapshot::Only) && !stored.is_copy_only {
+            let cause = "the snapshot \"only\" would end a changefeed that carries changes, and give up its history";
+            return Err(Error::config(cause, "give it a target position, or remove it"));
         }
         // A secret goes only to where it was given for.
         if edited.source == source {
@@ -234,6 +240,7 @@ impl Changefeed {
             retry_limit: settings.retry_limit,
             max_retained_bytes: settings.max_retained_bytes,
             is_copy_only: snapshot == Snapshot::Only,
+            spares_rows: snapshot == Snapshot::Never,
             existing_rows: self.existing_rows,
             catch_up_rate: self.catch_up_rate,
             settings: Written { toml: settings.table.to_string(), warnings: settings.warnings },
@@ -311,6 +318,9 @@ pub(crate) struct Definition {
     pub max_retained_bytes: Option<u64>,
     #[serde(default)]
     pub is_copy_only: bool,
+    /// An update that adds tables does not copy them, unless it says so.
+    #[serde(default)]
+    pub spares_rows: bool,
     #[serde(default)]
     pub existing_rows: ExistingRows,
     #[serde(default)]

@@ -6,15 +6,21 @@ use toml::Value as Toml;
 
 const DURATIONS: [&str; 3] = ["retry-limit", "move-deadline", "switch-deadline"];
 
-pub(super) fn to_toml(settings: serde_json::Map<String, Json>) -> toml::Table {
-    let entry = |(key, value): (String, Json)| {
+/// Sections are merged, and all else is replaced.
+pub(super) fn patched(mut settings: toml::Table, patch: serde_json::Map<String, Json>) -> toml::Table {
+    for (key, value) in patch {
         let key = key.replace('_', "-");
-        let nanos = value.as_i64().filter(|_| DURATIONS.contains(&&*key));
-        let duration = nanos.map(|nanos| format!("{:#}", SignedDuration::from_nanos(nanos)).into());
-        // TiCDC writes what is not set as null or as an empty string.
-        Some((key, duration.or_else(|| toml_value(value))?)).filter(|(_, value)| value.as_str() != Some(""))
-    };
-    settings.into_iter().filter_map(entry).collect()
+        let value = match (settings.remove(&key), value) {
+            (Some(Toml::Table(section)), Json::Object(patch)) => Some(patched(section, patch).into()),
+            (_, value) if let Some(nanos) = value.as_i64().filter(|_| DURATIONS.contains(&&*key)) => {
+                Some(format!("{:#}", SignedDuration::from_nanos(nanos)).into())
+            }
+            // TiCDC writes what is not set as null or as an empty string.
+            (_, value) => toml_value(value).filter(|value| value.as_str() != Some("")),
+        };
+        settings.extend(value.map(|value| (key, value)));
+    }
+    settings
 }
 
 fn toml_value(value: Json) -> Option<Toml> {
@@ -24,7 +30,7 @@ fn toml_value(value: Json) -> Option<Toml> {
         Json::Number(number) => number.as_i64().map(Toml::from).or(number.as_f64().map(Toml::from))?,
         Json::String(text) => text.into(),
         Json::Array(items) => Toml::Array(items.into_iter().filter_map(toml_value).collect()),
-        Json::Object(section) => to_toml(section).into(),
+        Json::Object(section) => patched(toml::Table::new(), section).into(),
     })
 }
 

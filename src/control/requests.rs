@@ -89,8 +89,17 @@ impl Hub {
         if request.definition == record.definition && request.resync.is_none() {
             return Ok(());
         }
+        let (asked, had) = (&request.definition, &record.definition);
+        let reached = self.with_run(id, |run| run.report.checkpoint.position);
+        let reached = reached.unwrap_or_else(|| self.ledger().catalog().checkpoint(&record).position);
+        if let Some(target) = asked.target.filter(|target| *target < reached && asked.target != had.target) {
+            let cause = format!("the target position {target} lies before the checkpoint, {reached}");
+            return Err(Error::config(cause, "give a later target"));
+        }
+        // A new table that cannot be taken on must not stand in the way of other changes.
+        let newcomers = if asked.filter == had.filter { Newcomers::None } else { Newcomers::All };
         let starts = self.with_active(id, |_| ()).is_some();
-        self.redefine(&Request { starts, ..request }, Some(record)).await
+        self.redefine(&Request { starts, newcomers, ..request }, Some(record)).await
     }
 
     pub async fn resync(self: &Rc<Self>, id: &str, rules: &[String]) -> Result<()> {
@@ -125,7 +134,18 @@ impl Hub {
         let turn = self.turn(&state).await;
         self.ledger().delete(Record::Changefeed(record.clone())).await?;
         self.publish(id);
-        let tidied = self.round(&state).await;
+        let tidied = async {
+            // The changefeeds on a source share the credentials that were given last, which may be revoked with this one.
+            let others =
+                Vec::from_iter(self.ledger().catalog().changefeeds_on(state.id).map(|it| it.definition.source.clone()));
+            if let Some(other) =
+                others.first().filter(|_| self.source_record(state.id).is_ok_and(|it| !others.contains(&it.uri)))
+            {
+                self.readdress(&state, other).await?;
+            }
+            self.round(&state).await
+        };
+        let tidied = tidied.await;
         drop(turn);
         self.forget_copies().await;
         self.tidy_target(&record).await;

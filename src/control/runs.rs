@@ -19,7 +19,7 @@ use crate::actor::{Backoff, Child, Time};
 use crate::change::{Position, Span, SpanId, TableId};
 use crate::config::{Definition, Filter, Ordering};
 use crate::error::{Class, Error, ErrorKind, Result};
-use crate::protocol::{Charter, Plan, Report, Roll, RunId, TICK, ToMaintainer, Turn};
+use crate::protocol::{BlockedBy, Charter, Plan, Report, Roll, RunId, Stage, TICK, ToMaintainer, Turn};
 use crate::sink::{SinkContext, stream};
 use crate::source::SchemaChanges;
 
@@ -117,11 +117,19 @@ impl Hub {
     }
 
     /// Checks that a stored changefeed can run, and stores that it should.
-    pub(super) async fn revive(&self, id: &str) -> Result<Arc<ChangefeedRecord>> {
+    pub(super) async fn revive(self: &Rc<Self>, id: &str) -> Result<Arc<ChangefeedRecord>> {
         let mut record = self.record(id)?;
         record.check_history()?;
         self.services().sinks.make(&self.sink_context(&record.definition, record.incarnation))?;
         self.check_captures(&record)?;
+        // What was refused may have been another changefeed's credentials.
+        if record.intent.error().is_some_and(|error| error.kind() == ErrorKind::Denied) {
+            let state = self.source_state(record.source);
+            let _turn = self.turn(&state).await;
+            if self.audit(&state).await.is_err() {
+                self.readdress(&state, &record.definition.source).await?;
+            }
+        }
         if record.intent != Intent::Run {
             record = Arc::new(ChangefeedRecord { intent: Intent::Run, ..(*record).clone() });
             self.ledger().put(Record::Changefeed(record.clone())).await?;
@@ -195,7 +203,7 @@ impl Hub {
         });
         let board = self.services().board.clone();
         board.spans.remove(id);
-        let report = Report { checkpoint, ..Report::default() };
+        let report = Report { checkpoint, blocked_by: Some(BlockedBy::at(Stage::Node)), ..Report::default() };
         tracing::info!(changefeed = id, tables = record.tables.len(), after = %report.checkpoint.position, "starting");
         let maintainer = Child::spawn(&self.env, &Arbiter::current(), run.maintainer(), move |env| {
             Maintainer::new(env, run.clone(), board.clone())
@@ -353,8 +361,13 @@ impl Hub {
             tracing::debug!(changefeed = id, %error, "the last checkpoint was not stored");
         }
 
-        let Some((record, intent)) = self.with_run(&id, |run| (run.record.clone(), run.ending.clone())) else { return };
-        self.conclude(&record, intent.unwrap_or(Intent::Run)).await;
+        let ending = |run: &mut Run| {
+            // A shutdown ends it too.
+            run.end(Intent::Run);
+            run.ending.clone().map(|intent| (run.record.clone(), intent))
+        };
+        let Some((record, intent)) = self.with_run(&id, ending).flatten() else { return };
+        self.conclude(&record, intent).await;
         if self.record(&id).is_ok_and(|record| record.is_spent()) {
             // Its hold on history goes before anyone who waits for its end can end the process.
             let _ = self.checkpoint(&source).await;
