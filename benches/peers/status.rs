@@ -29,7 +29,7 @@ fn until(url: &str, is_met: impl Fn(&Value) -> bool) -> Result<Value> {
     loop {
         match get(url).and_then(|text| Ok(serde_json::from_str(&text)?)) {
             Ok(reply) if is_met(&reply) => return Ok(reply),
-            last if began.elapsed() > 20 * WINDOW => return Err(format!("{url} stays at {last:?}").into()),
+            last if began.elapsed() > 4 * WINDOW => return Err(format!("{url} stays at {last:?}").into()),
             _ => std::thread::sleep(20 * PAUSE),
         }
     }

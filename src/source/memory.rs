@@ -1,6 +1,6 @@
 //! The `memory` source: tables and a commit log inside the process, which the host writes to.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Bound;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -49,6 +49,7 @@ type Pending = (Op, Arc<Table>, Option<RowBuf>, Option<RowBuf>);
 struct State {
     /// Each table's present layout, and its rows.
     tables: BTreeMap<TableId, (Arc<Table>, RowsByKey)>,
+    names: BTreeSet<TableName>,
     /// Each block, after the bytes that were written before it.
     log: VecDeque<(u64, Block)>,
     written: u64,
@@ -85,7 +86,7 @@ impl MemorySource {
         let mut state = self.0.state.lock();
         let table =
             Arc::new(Table::new(TableId(state.tables.len() as u64 + 1), TableName::new(schema, table), columns));
-        if !table.has_key() || state.tables.values().any(|(other, _)| other.name == table.name) {
+        if !table.has_key() || !state.names.insert(table.name.clone()) {
             return Err(Error::config(
                 format!("{table} has no key, or exists already"),
                 "give it a new name and a Column::key",

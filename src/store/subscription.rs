@@ -17,6 +17,9 @@ use crate::actor::Budget;
 use crate::change::{Block, Epoch, NodeId, SpanId, Watermark};
 use crate::protocol::{Assignment, Barriers, Count, Duty, Flow, Heartbeat, Link, Mode, Plan, Stage, Stop, Transit};
 
+/// With more spans in transit than this, their news waits for the next tick.
+const PROMPT_TRANSITS: usize = 256;
+
 pub(super) struct Subscription {
     /// Tells this subscription from an earlier one of the same run.
     pub number: u64,
@@ -264,6 +267,10 @@ impl Subscription {
 
     /// Whether somebody is waiting to hear of the subscription's state, which has just changed.
     pub fn has_news(&mut self) -> bool {
+        // It is asked after every message. To go through thousands each time would take so long that the node seemed dead.
+        if self.transit.len() > PROMPT_TRANSITS {
+            return self.is_drained();
+        }
         let mark = |(span, transit): &(SpanId, Transit)| {
             (*span, std::mem::discriminant(transit), matches!(transit, Transit::Standby { live: true, .. }))
         };
