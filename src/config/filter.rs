@@ -28,33 +28,41 @@ struct Rule {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-enum Part {
+pub(super) enum Part {
     /// In double quotes: this very name, whatever it contains.
     Exact(String),
+    /// In backticks, where case is ignored: the same, in lower case.
+    Folded(String),
     Glob(WildMatch),
 }
 
 impl Part {
-    /// Takes one part off the front.
-    fn parse(text: &str, case_sensitive: bool) -> Option<(Self, &str)> {
-        let Some(mut rest) = text.strip_prefix('"') else {
-            let (glob, rest) = text.split_at(text.find(['.', '"']).unwrap_or(text.len()));
+    /// Takes one part off the front. TiCDC's regular expressions, classes and escapes are refused: as plain text they would
+    /// match nothing, and so exclude nothing.
+    pub fn parse(text: &str, case_sensitive: bool) -> Option<(Self, &str)> {
+        let Some(quote) = text.chars().next().filter(|first| matches!(first, '"' | '`')) else {
+            let (glob, rest) = text.split_at(text.find(['.', '"', '`', '[', '\\']).unwrap_or(text.len()));
             let matcher = if case_sensitive { WildMatch::new(glob) } else { WildMatch::new_case_insensitive(glob) };
-            return (!glob.is_empty()).then_some((Self::Glob(matcher), rest));
+            return (!glob.is_empty() && !glob.starts_with('/')).then_some((Self::Glob(matcher), rest));
         };
-        let mut name = String::new();
+        let (mut name, mut rest) = (String::new(), &text[1..]);
         loop {
-            let (piece, after) = rest.split_once('"')?;
+            let (piece, after) = rest.split_once(quote)?;
             name += piece;
-            let Some(more) = after.strip_prefix('"') else { return Some((Self::Exact(name), after)) };
-            name.push('"');
+            let Some(more) = after.strip_prefix(quote) else {
+                let part =
+                    if quote == '"' || case_sensitive { Self::Exact(name) } else { Self::Folded(name.to_lowercase()) };
+                return Some((part, after));
+            };
+            name.push(quote);
             rest = more;
         }
     }
 
-    fn matches(&self, name: &str) -> bool {
+    pub fn matches(&self, name: &str) -> bool {
         match self {
             Self::Exact(exact) => exact == name,
+            Self::Folded(folded) => *folded == name.to_lowercase(),
             Self::Glob(glob) => glob.matches(name),
         }
     }
@@ -75,7 +83,8 @@ impl Rule {
         };
         parse().ok_or_else(|| {
             let remedy =
-                "write schema.table, such as public.orders or public.*, with a name that has a dot in double quotes";
+                "write schema.table, such as public.orders or public.*, with a name that has any of . / [ \\ in double quotes. \
+                 * and ? are the only patterns";
             Error::config(format!("the table rule {text:?} is not of the form schema.table"), remedy)
         })
     }
@@ -166,6 +175,14 @@ mod tests {
 
     fn matches(rules: &[&str], schema: &str, table: &str) -> bool {
         filter(rules).unwrap().matches(&TableName::new(schema, table))
+    }
+
+    #[test]
+    fn an_exclusion_in_ticdcs_words_excludes_or_is_refused() {
+        assert!(!matches(&["*.*", "!`public`.`Odd``.name`"], "public", "odd`.NAME"));
+        for rule in ["!public./^scr/", "!/pub/.t", "!public.t[0-9]", r"!public.a\-b", "!public.`t"] {
+            assert!(filter(&[rule]).is_err(), "{rule}");
+        }
     }
 
     #[test]

@@ -5,8 +5,8 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use wildmatch::WildMatch;
 
+use super::filter::Part;
 use super::predicate::{Doubt, Predicate};
 use super::{Filter, SinkOptions, unknown};
 use crate::change::{Change, Op, Row, SchemaChangeKind, Table, TableName, Value};
@@ -115,20 +115,27 @@ impl WrittenSelector {
         if self.columns.is_empty() {
             return Err(Error::config("a rule has no columns", "list them, as in columns = ['*', '!secret']"));
         }
+        if let Some(rule) = self.columns.iter().find(|rule| column_rule(rule).is_none()) {
+            let remedy = "put a name that has any of . / [ \\ in double quotes; * and ? are the only patterns";
+            return Err(Error::config(format!("{rule:?} is neither a column's name nor a glob"), remedy));
+        }
         Ok(ColumnSelector { matcher: matcher(&self.matcher, case_sensitive)?, columns: self.columns.clone() })
     }
+}
+
+/// Whether it includes, and what.
+fn column_rule(text: &str) -> Option<(bool, Part)> {
+    let (includes, name) = text.trim().strip_prefix('!').map_or((true, text.trim()), |name| (false, name));
+    Part::parse(name, false).filter(|(_, rest)| rest.is_empty()).map(|(part, _)| (includes, part))
 }
 
 impl ColumnSelector {
     /// The last rule that matches decides, as in a table filter.
     pub(super) fn keeps(&self, column: &str) -> bool {
-        let mut rules = self.columns.iter().map(|rule| rule.trim()).map(|rule| (rule.strip_prefix('!'), rule));
-        let matches = |(excluded, rule): &(Option<&str>, &str)| {
-            WildMatch::new_case_insensitive(excluded.unwrap_or(rule)).matches(column)
-        };
-        match rules.clone().rfind(matches) {
-            Some((excluded, _)) => excluded.is_none(),
-            None => rules.all(|(excluded, _)| excluded.is_some()),
+        let mut rules = self.columns.iter().filter_map(|rule| column_rule(rule));
+        match rules.clone().rfind(|(_, part)| part.matches(column)) {
+            Some((includes, _)) => includes,
+            None => rules.all(|(includes, _)| !includes),
         }
     }
 
