@@ -182,7 +182,10 @@ async fn synced(State(runtime): State<Runtime>, Id { id }: Id) -> Reply<Synced> 
         Ok(outcome) => outcome.err().map(|error| error.cause().to_owned()),
         Err(_) => Some("changes are still on their way".to_owned()),
     };
-    Ok(Json(Synced::new(&runtime, &find(&runtime, &id)?, doubt)))
+    let status = find(&runtime, &id)?;
+    let ended =
+        (status.state == control::State::Finished).then(|| "it has finished, and takes no later changes".to_owned());
+    Ok(Json(Synced::new(&runtime, &status, ended.or(doubt))))
 }
 
 /// What holds a changefeed, in plain words, and the command to run next.

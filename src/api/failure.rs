@@ -4,7 +4,7 @@ use axum::http::{Method, StatusCode};
 use axum::response::{IntoResponse, Response};
 use serde::Serialize;
 use utoipa::ToSchema;
-use utoipa::openapi::{Content, OpenApi, Ref, ResponseBuilder};
+use utoipa::openapi::{Content, OpenApi, Ref, RefOr, ResponseBuilder};
 
 use crate::error::{Error, ErrorKind};
 
@@ -67,12 +67,17 @@ pub(super) async fn no_method(method: Method) -> Failure {
     Failure::new(StatusCode::METHOD_NOT_ALLOWED, "CDC:ErrMethodNotAllowed", &cause, "see /api/v2/openapi.json")
 }
 
-/// Says that every operation can fail.
+/// Says that every operation can fail, and gives each success the description that OpenAPI demands.
 pub(super) fn document(document: &mut OpenApi) {
     let content = Content::new(Some(Ref::from_schema_name("Failure")));
     let response = ResponseBuilder::new().description("An error").content("application/json", content).build();
     let paths = document.paths.paths.values_mut();
     for operation in paths.flat_map(|it| [&mut it.get, &mut it.post, &mut it.put, &mut it.delete]).flatten() {
+        for success in operation.responses.responses.values_mut() {
+            if let RefOr::T(success) = success {
+                "Success".clone_into(&mut success.description);
+            }
+        }
         operation.responses.responses.insert("default".to_owned(), response.clone().into());
     }
 }

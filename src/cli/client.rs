@@ -152,9 +152,14 @@ impl Client {
             body.into_with_config().limit(1 << 30).read_to_vec().map(|body| Response::from_parts(head, body))
         };
         exchange().map_err(|error| {
-            let remedy = match error.to_string().contains("certificate") {
-                true => "give the authority of its certificate with --ca, and call it by a name in that certificate",
-                false => "start one with `tidemill server`, or say where it is with --server",
+            let remedy = match error.to_string() {
+                text if text.contains("CaUsedAsEndEntity") => {
+                    "make the server's certificate with -addext basicConstraints=CA:FALSE"
+                }
+                text if text.contains("certificate") => {
+                    "give the authority of its certificate with --ca, and call it by a name in that certificate"
+                }
+                _ => "start one with `tidemill server`, or say where it is with --server",
             };
             Error::new(ErrorKind::Unavailable, format!("cannot reach a server at {server}: {error}"), remedy)
         })

@@ -6,6 +6,7 @@ use crate::error::{Error, Result};
 const TIKV: &str = "only makes sense on TiKV";
 const OWN: &str = "tunes a part of TiCDC that Tidemill does not have";
 const STORAGE: &str = "belongs to a sink or a protocol of TiCDC's that Tidemill does not have";
+const IN_URI: &str = "is a parameter of the sink's URI here";
 const UNSUPPORTED: &str = "is a feature of TiCDC's that Tidemill does not have";
 
 /// A key or a whole section, why it has no effect, and the one value that it may have, in TOML.
@@ -37,6 +38,19 @@ const KEYS: &[(&str, &str, Option<&str>)] = &[
     ("sink.enable-kafka-sink-v2", OWN, None),
     ("sink.mysql-config.worker-count", OWN, None),
     ("sink.mysql-config.max-txn-row", OWN, None),
+    ("sink.mysql-config.max-multi-update-row", OWN, None),
+    ("sink.mysql-config.max-multi-update-row-size", OWN, None),
+    ("sink.mysql-config.enable-batch-dml", OWN, None),
+    ("sink.mysql-config.enable-multi-statement", OWN, None),
+    ("sink.mysql-config.enable-cache-prepared-statement", OWN, None),
+    ("sink.mysql-config.read-timeout", OWN, None),
+    ("sink.mysql-config.write-timeout", OWN, None),
+    ("sink.mysql-config.timeout", OWN, None),
+    ("sink.mysql-config.tidb-txn-mode", TIKV, None),
+    ("sink.mysql-config.ssl-ca", IN_URI, Some("''")),
+    ("sink.mysql-config.ssl-cert", IN_URI, Some("''")),
+    ("sink.mysql-config.ssl-key", IN_URI, Some("''")),
+    ("sink.debezium-disable-schema", IN_URI, Some("true")),
     ("sink.csv", STORAGE, None),
     ("sink.open", STORAGE, None),
     ("sink.cloud-storage-config", STORAGE, None),

@@ -38,6 +38,9 @@ impl<'a> Places<'a> {
 
     pub fn invalid(&self, error: &toml::de::Error) -> Error {
         let (offset, message) = (error.span().map_or(0, |span| span.start), error.message());
+        // The text may be a password that was given in the wrong place.
+        let expected = message.strip_prefix("invalid type: string \"").and_then(|rest| rest.rsplit_once(", expected "));
+        let message = expected.map_or(message.to_owned(), |(_, it)| format!("invalid type: a string, expected {it}"));
         match self.keys.iter().rfind(|(_, span)| span.contains(&offset)).filter(|_| self.is_generated) {
             Some((path, _)) => Error::config(format!("{path}: {message}"), "correct that setting"),
             None => Error::config(message, "correct that line").about(&self.line(offset)),

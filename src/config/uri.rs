@@ -215,6 +215,11 @@ impl FromStr for Uri {
             credentials.split_once(':').map_or((credentials, None), |(user, word)| (user, Some(word)));
         let param = |pair: &str| {
             let (key, value) = pair.split_once('=').ok_or_else(|| malformed("has a parameter without a value"))?;
+            // The secret would be taken for part of another value, and be shown with it.
+            let mut inner = value.split(['?', ';', ',', ' ']).skip(1).filter_map(|rest| rest.split_once('='));
+            if !is_secret(key) && inner.any(|(key, _)| is_secret(key)) {
+                return Err(malformed("has parameters that are not joined by &"));
+            }
             Ok((decode(key)?, decode(value)?))
         };
         Ok(Self {

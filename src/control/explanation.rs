@@ -106,7 +106,9 @@ impl Case<'_> {
                 .say(format_args!("Changefeed {id} is paused, or its host program has not subscribed. It is {place}")),
             None => self.say(format_args!("Changefeed {id} is paused {place}")),
         }
-        if let Some(retained) = retained_bytes.filter(|retained| *retained > 0) {
+        if let Some(retained) = retained_bytes
+            .filter(|retained| *retained > 0 && error.as_ref().is_none_or(|it| it.kind() != ErrorKind::HistoryGone))
+        {
             self.say(format_args!("The source keeps {} of its log for it", bytes(retained as f64)));
         }
         let Some(error) = error else {
@@ -140,6 +142,9 @@ impl Case<'_> {
                 self.say(format_args!("Changefeed {id} is {lag} behind its source, at {checkpoint}"));
                 self.tell_blocker(blocker, blocked_since.unwrap_or(self.now));
             }
+            None if error.is_some() => {
+                self.say(format_args!("Changefeed {id} has a warning. It is {lag} behind its source, at {checkpoint}"))
+            }
             None => self.say(format_args!("Changefeed {id} keeps up: it is {lag} behind its source, at {checkpoint}")),
         }
         error.iter().for_each(|error| self.tell_error("It is retrying", error));
@@ -153,7 +158,9 @@ impl Case<'_> {
             self.nodes.iter().filter(|node| troubled.contains(&node.id)).find_map(|node| relief(node, |_| true));
         match blocker {
             Some(blocker) => self.remedy(&blocker),
-            None if error.is_some() => self.next("To see what has been tried", "faults", &[]),
+            None if error.is_some() => {
+                self.next("It goes on by itself once the cause is fixed. To see whether it has", "explain", &[])
+            }
             None if !troubled.is_empty() => relief.unwrap_or_else(|| list_nodes("To see what loads each node")),
             None => self.next("Nothing needs to be done. For its details", "query", &[]),
         }
@@ -220,7 +227,11 @@ impl Case<'_> {
             _ if let Some(relief) = relief => relief,
             Stage::Source => {
                 let source = self.record.definition.source.without_secrets().to_string();
-                ("To check the source".to_owned(), command(&["check", "--source-uri", &source]))
+                let (definition, mut words) = (&self.record.definition, vec!["check", "--source-uri", &source]);
+                let rules = definition.filter.rules().join(",");
+                words.extend(["--tables", &rules].into_iter().filter(|_| !rules.is_empty()));
+                let password = definition.source.password().map(|_| ", with its password in TIDEMILL_SOURCE_PASSWORD");
+                (format!("To check the source{}", password.unwrap_or_default()), command(&words))
             }
             _ if self.status.error.is_some() => self.next("To see what has been tried", "faults", &[]),
             Stage::CatchUp | Stage::Copy if let Some(rate) = self.record.definition.catch_up_rate => {

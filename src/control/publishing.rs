@@ -8,6 +8,7 @@ use super::catalog::{ChangefeedRecord, Intent};
 use super::coordinator::Hub;
 use super::status::{LAGGING, State, Status};
 use crate::change::Position;
+use crate::error::ErrorKind;
 use crate::protocol::{BlockedBy, Stage};
 
 /// A place in the log with the source's clock there. Of two, the greater is further on.
@@ -21,11 +22,12 @@ impl Hub {
         let Ok(record) = self.record(id) else { return board.erase(id) };
         let (before, now) = (board.changefeeds.get(id).map(|status| status.clone()), board.now());
         let mut status = self.status_of(&record, before.as_ref());
-        let stage = |status: &Status| status.blocked_by.as_ref().map(|it| it.stage);
+        let stage = status.blocked_by.as_ref().map(|it| it.stage);
         // A changefeed that keeps up is always waiting for something, and never for long.
-        let has_stood = |before: &&Status| before.reached == status.reached || before.lag_at(now) >= LAGGING;
-        let since = before.as_ref().filter(|before| stage(before) == stage(&status)).filter(has_stood);
-        status.blocked_since = stage(&status).map(|_| since.and_then(|it| it.blocked_since).unwrap_or(now));
+        let has_stood = |before: &Status| before.reached == status.reached || before.is_lagging();
+        let before = before.map(|before| before.as_of(now)).filter(has_stood);
+        let before = before.filter(|before| before.blocked_by.as_ref().map(|it| it.stage) == stage);
+        status.blocked_since = stage.map(|_| before.and_then(|it| it.blocked_since).unwrap_or(now));
         board.records.insert(id.to_owned(), record);
         board.changefeeds.insert(id.to_owned(), status);
     }
@@ -76,7 +78,9 @@ impl Hub {
             }
             (None, Intent::Failed(error) | Intent::Forfeited(error)) => {
                 status.state = State::Failed;
-                if let Some(change) = error.change() {
+                if error.kind() == ErrorKind::HistoryGone {
+                    status.blocked_by = Some(BlockedBy::at(Stage::Source));
+                } else if let Some(change) = error.change() {
                     status.blocked_by =
                         Some(BlockedBy { tables: vec![change.table.clone()], ..BlockedBy::at(Stage::Sink) });
                 }
@@ -86,6 +90,17 @@ impl Hub {
         }
         (status.reached, status.checkpoint_time) = reached;
         status
+    }
+}
+
+impl Status {
+    fn as_of(mut self, now: SystemTime) -> Self {
+        self.checkpoint_lag = self.lag_at(now);
+        // It has all that it was sent, so it is the source that says nothing.
+        if self.blocked_by.is_none() && self.checkpoint_lag >= LAGGING {
+            (self.blocked_by, self.blocked_since) = (Some(BlockedBy::at(Stage::Source)), self.checkpoint_time);
+        }
+        self
     }
 }
 
@@ -104,19 +119,12 @@ impl Board {
                 resolved.entry(it.changefeed.clone()).and_modify(|low| *low = place.min(*low)).or_insert(place);
             }
         }
-        for status in &mut all {
-            status.checkpoint_lag = status.lag_at(now);
-            let (position, time) = resolved.get(&status.id).copied().unwrap_or_default();
-            let lag = time.map(|time| now.duration_since(time).unwrap_or_default());
-            status.resolved = position.max(status.reached);
-            status.resolved_lag = lag.unwrap_or(Duration::MAX).min(status.checkpoint_lag);
-            // It has all that it was sent, so it is the source that says nothing.
-            if status.blocked_by.is_none() && status.checkpoint_lag >= LAGGING {
-                (status.blocked_by, status.blocked_since) =
-                    (Some(BlockedBy::at(Stage::Source)), status.checkpoint_time);
-            }
-        }
-        all
+        let complete = |status: Status| {
+            let ((position, time), status) = (resolved.get(&status.id).copied().unwrap_or_default(), status.as_of(now));
+            let lag = time.map_or(Duration::MAX, |time| now.duration_since(time).unwrap_or_default());
+            Status { resolved: position.max(status.reached), resolved_lag: lag.min(status.checkpoint_lag), ..status }
+        };
+        all.into_iter().map(complete).collect()
     }
 
     /// Whether the actors themselves know of something that holds the changefeed.

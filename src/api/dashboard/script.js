@@ -21,7 +21,8 @@
  */
 /** @template T @typedef {{total: number, items: T[]}} List */
 
-const API = `${location.origin}${location.pathname.replace(/\/$/, "")}/api/v2/`;
+const SERVER = `${location.origin}${location.pathname.replace(/\/$/, "")}`;
+const API = `${SERVER}/api/v2/`;
 const ROWS = { changefeeds: 20, charted: 6, subscriptions: 5, moves: 10, log: 6 };
 const SVG = new Set(["svg", "rect", "line", "text", "polyline"]);
 /** @type {Record<string, string>} */
@@ -137,6 +138,9 @@ const colour = (id) => (charted.includes(id) ? `c${charted.indexOf(id)}` : "calm
 
 // Panels
 
+/** @param {Changefeed | Explanation} it */
+const isTroubled = (it) => it.blocked_by !== null || it.state === "warning";
+
 /** @param {Changefeed} changefeed */
 function holdUp({ blocked_by: blocker, copy }) {
   if (!blocker) return h("span.faint", "–");
@@ -172,9 +176,9 @@ function drawChangefeeds(shown, total) {
 
 /** @param {?Explanation} why */
 function drawExplanation(why) {
-  const tone = why?.state === "failed" ? "bad" : why?.blocked_by ? "warn" : "good";
+  const tone = why?.state === "failed" ? "bad" : why && isTroubled(why) ? "warn" : "good";
   draw("why", why && h(`div.note.${tone}`, ...why.findings.map((finding, index) => h("p", index === 0 ? h("b", finding) : finding)),
-    h("p.next", `${why.advice}: `, h("code", why.command))));
+    h("p.next", `${why.advice}: `, h("code", /^tidemill (changefeed|node|move) /.test(why.command) ? `${why.command} --server ${SERVER}` : why.command))));
 }
 
 /** @param {string} id @param {Series[]} all @param {(sample: Sample) => number} read @param {(value: number) => string} format
@@ -279,7 +283,7 @@ async function refresh() {
   ]);
   const matching = feeds.items.filter((it) => it.id.includes(find("#filter", HTMLInputElement).value.trim()));
   const urgency = (/** @type {Changefeed} */ it) =>
-    it.id === selected ? 4 : it.state === "failed" ? 3 : !it.blocked_by ? 0 : it.state === "stopped" ? 1 : 2;
+    it.id === selected ? 4 : it.state === "failed" ? 3 : !isTroubled(it) ? 0 : it.state === "stopped" ? 1 : 2;
   const urgent = matching.toSorted((a, b) => urgency(b) - urgency(a));
   const first = (/** @type {number} */ most) => matching.filter((it) => urgent.slice(0, most).includes(it));
   const subject = urgent.find((it) => urgency(it) > 0);
@@ -292,7 +296,7 @@ async function refresh() {
   ]);
 
   charted = series.map((it) => it.id);
-  const lagging = feeds.items.filter((it) => it.blocked_by).length;
+  const lagging = feeds.items.filter(isTroubled).length;
   const unfit = nodes.items.filter((it) => it.objection).length;
   draw("overview", `Changefeeds keeping up: ${feeds.total - lagging} of ${feeds.total} · Nodes ready: ${nodes.total - unfit} of ${nodes.total}`);
   drawChangefeeds(first(ROWS.changefeeds), matching.length);

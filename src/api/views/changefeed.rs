@@ -253,12 +253,12 @@ pub struct Synced {
 impl Synced {
     pub fn new(runtime: &Runtime, status: &Status, doubt: Option<String>) -> Self {
         let now = runtime.board().now();
-        let ago = |lag| stamp(now.checked_sub(lag).unwrap_or(now));
+        let delivered = stamp(status.checkpoint_time.unwrap_or(now));
         Self {
             synced: doubt.is_none(),
-            sink_checkpoint_ts: ago(status.checkpoint_lag),
-            puller_resolved_ts: ago(status.resolved_lag),
-            last_synced_ts: ago(status.checkpoint_lag),
+            sink_checkpoint_ts: delivered.clone(),
+            puller_resolved_ts: stamp(now.checked_sub(status.resolved_lag).unwrap_or(now)),
+            last_synced_ts: delivered,
             now_ts: stamp(now),
             info: doubt.unwrap_or_else(|| "all that was committed before this call is delivered".to_owned()),
         }

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use serde_json::{Value, json};
 use tidemill::api::http::Method;
-use tidemill::{ExistingRows, Position, Result, Snapshot};
+use tidemill::{ExistingRows, Result, Snapshot};
 
 use super::args::{self, BoundArgs, CopyArgs, FeedArgs, SourceArgs};
 use super::client::{Client, Remote, escape};
@@ -149,7 +149,7 @@ pub struct Update {
     sink_uri: Option<String>,
     #[command(flatten)]
     feed: FeedArgs,
-    /// What becomes of the existing rows of tables that are added [default: initial]
+    /// What becomes of the existing rows of tables that are added [default: as it was created]
     #[arg(long)]
     snapshot: Option<Snapshot>,
     /// What becomes of the rows that a target's table has already
@@ -158,9 +158,9 @@ pub struct Update {
     /// The most bytes a second for a copy or a catch-up, such as 20MiB; 0 lifts the limit
     #[arg(long, value_name = "RATE", value_parser = args::rate)]
     catch_up_rate: Option<u64>,
-    /// Finish at this position
+    /// Finish at this position; 0 lifts the target
     #[arg(long, value_name = "POSITION")]
-    target_position: Option<Position>,
+    target_position: Option<String>,
 }
 
 /// Sends a changefeed with its tables and settings, and shows what has become of it.

@@ -145,7 +145,7 @@ pub(super) trait Session: Send {
                 let error = Error::new(
                     ErrorKind::NeedsCopy,
                     "the row is not there",
-                    "mend it with `tidemill verify --repair` and resume, or resync the table",
+                    "mend it with `tidemill verify -c ID --repair` and resume, or resync the table",
                 );
                 Err(Failure { reason: Reason::RowMissing, ..error.into() })
             }

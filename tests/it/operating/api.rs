@@ -63,7 +63,7 @@ async fn a_script_for_ticdc_carries_over() {
     assert_eq!(api.get("changefeeds/a/synced").await["synced"], false);
 
     let config = with(detail["config"].clone(), "filter", json!({"rules": ["app.*"]}));
-    let update = json!({"source_uri": detail["source_uri"], "replica_config": config, "snapshot": "never"});
+    let update = json!({"source_uri": detail["source_uri"], "replica_config": config});
     let detail = api.call("PUT changefeeds/a", update).await.ok();
     assert_eq!(
         json!([detail["state"], detail["table_count"], detail["blocked_by"]["stage"]]),
@@ -85,6 +85,9 @@ async fn a_script_for_ticdc_carries_over() {
         (reply.json()["current_table_count"] == 0).then_some(())
     })
     .await;
+    api.call("PUT changefeeds/a", json!({"target_ts": tables.write([0], 1).to_string()})).await.ok();
+    eventually("it has finished", async || (api.get("changefeeds/a").await["state"] == "finished").then_some(())).await;
+    assert_eq!(api.get("changefeeds/a/synced").await["synced"], false);
     api.send("DELETE changefeeds/a", &[], "").await.ok();
     api.send("GET changefeeds/a", &[], "").await.assert_refused(400, "ChangeFeedNotExists", "\"a\"");
     assert!(!api.metrics().await.contains("tidemill_recoveries_total"));
@@ -92,7 +95,8 @@ async fn a_script_for_ticdc_carries_over() {
 
 #[tokio::test]
 async fn bad_input_is_refused_and_changes_nothing() {
-    let World { api, runtime, .. } = World::new(2).await;
+    let World { api, runtime, mut tables, .. } = World::new(2).await;
+    tables.write([0], 1);
     api.call("POST changefeeds", order("a")).await.ok();
     let (before, secret) = (runtime.describe("a"), "postgres://app:hunter2 \"x@db/shop");
     let bodies = [
@@ -118,6 +122,10 @@ async fn bad_input_is_refused_and_changes_nothing() {
         ("PUT changefeeds/a", r#"{"tables": ["app.t9"]}"#, "matches no table"),
         ("PUT changefeeds/a", r#"{"sink_uri": "blackhole://"}"#, "delivers to"),
         ("PUT changefeeds/a", r#"{"changefeed_id": "b"}"#, "cannot be changed"),
+        ("PUT changefeeds/a", r#"{"snapshot": "only"}"#, "would end a changefeed"),
+        ("PUT changefeeds/a", r#"{"target_ts": "0/0"}"#, "lies before the checkpoint"),
+        ("PUT changefeeds/a", r#"{"config_toml": "sink = 'sasl-password=hunter2'"}"#, "invalid type: a string"),
+        ("PUT changefeeds/a", r#"{"sink_uri": "stdout://?protocol=json?password=hunter2"}"#, "not joined by &"),
         ("POST changefeeds/a/pause", r#"{"now": true}"#, "unknown field"),
         ("POST changefeeds/a/pause?keyspace=other", "", "TiKV"),
         ("POST changefeeds/a/resume", r#"{"overwrite_checkpoint_ts": "0/9"}"#, "cannot be overwritten"),
@@ -169,6 +177,12 @@ async fn an_update_keeps_the_tables_and_the_secrets_that_it_does_not_name() {
     );
     let refusal = runtime.update("a", |it| it.source("memory://app:hunter2@?x=1")).await.unwrap_err();
     assert!(refusal.cause().contains("parameter"), "{refusal}");
+    let patch = json!({"replica_config": {"sink": {"ordering": "key", "kafka_config": null}}});
+    api.call("PUT changefeeds/a", json!({"replica_config": {"sink": {"retry_limit": "1s"}}})).await.ok();
+    assert_eq!(
+        api.call("PUT changefeeds/a", patch).await.ok()["config"]["sink"],
+        json!({"ordering": "key", "retry_limit": 1_000_000_000})
+    );
     let detail = api.call("PUT changefeeds/a", json!({"config_toml": "memory-quota = 99"})).await.ok();
     assert_eq!(detail["config"], json!({"memory_quota": 99, "filter": {"rules": ["app.t1"]}}));
 }
@@ -213,6 +227,10 @@ async fn the_manual_names_every_route_and_the_openapi_document_is_whole() {
     let paths = document["paths"].as_object().unwrap();
     assert!(paths.len() > 20 && paths.contains_key("/api/v2/changefeeds/{id}/spans"));
     for path in paths.keys() {
+        let operations = paths[path].as_object().unwrap().values();
+        assert!(
+            operations.flat_map(|it| it["responses"].as_object().unwrap()).all(|(_, it)| it["description"].is_string())
+        );
         assert!(
             include_str!("../../../docs/api.md").contains(&format!("{}`", path.trim_start_matches("/api/v2/"))),
             "{path}"

@@ -54,6 +54,11 @@ async fn a_changefeed_lives_and_ends_through_the_commands() {
     server.says("changefeed resync -c shop --table public.orders", &[]).await;
     server.synced("shop").await;
     assert_eq!(target.column("SELECT id FROM orders UNION ALL SELECT id FROM items").await, ["1", "1"]);
+    source.execute("CREATE TABLE keyless (id int)").await;
+    server.reaches("shop", "warning").await;
+    server.says("changefeed explain -c shop", &["public.keyless"]).await;
+    server.says("changefeed update -c shop --catch-up-rate 0", &[]).await;
+    source.execute("DROP TABLE keyless").await;
     let log = server.stop().await.stderr;
     assert!(!log.contains("hunter2") && log.lines().all(|line| serde_json::from_str::<Value>(line).is_ok()), "{log}");
     for file in folder.path().join("tidemill-data/metadata").read_dir().unwrap() {
@@ -67,6 +72,10 @@ async fn a_changefeed_lives_and_ends_through_the_commands() {
     server
         .says(&format!("changefeed create -c other --source-uri {} --sink-uri blackhole://", source.uri()), &[])
         .await;
+    server.says("changefeed pause -c other", &[]).await;
+    server.stop().await;
+    let server = Server::start(folder.path(), "server").await;
+    assert_eq!(column(&server.json("changefeed list").await, "state"), json!(["stopped", "normal"]));
     server.says("changefeed remove -c other", &["removed"]).await;
     server.refuses("changefeed pause -c other", "no changefeed").await;
     let at_rest = async |verb: &str| {
@@ -192,6 +201,47 @@ async fn a_run_with_an_address_outlasts_a_pause() {
     server.says("changefeed resume -c default", &[]).await;
     server.process.line(r#""key":{"id":7}"#).await;
     server.stop().await;
+}
+
+#[tokio::test]
+#[ignore = "needs servers: tests/run"]
+async fn a_changefeed_outlasts_the_credentials_of_another_on_its_source() {
+    let (source, folder) = (Database::create().await, tempfile::tempdir().unwrap());
+    source.execute(TABLES).await;
+    let (role, server) = (format!("{}_guest", source.name()), Server::start(folder.path(), "server").await);
+    let own: tidemill::Uri = source.uri().parse().unwrap();
+    source
+        .as_superuser(&format!(
+            "CREATE ROLE {role} LOGIN REPLICATION PASSWORD 'hunter2' IN ROLE {}",
+            own.user().unwrap()
+        ))
+        .await;
+    let guest = format!("postgres://{role}:hunter2@{}/{}", source.address(), source.name());
+    let admit = async |how: &str| {
+        source.as_superuser(&format!("ALTER ROLE {role} {how}")).await;
+        source
+            .as_superuser(&format!(
+                "SELECT pg_terminate_backend(pid, 60000) FROM pg_stat_activity WHERE usename = '{role}'"
+            ))
+            .await;
+    };
+    for id in ["a", "b"] {
+        server
+            .says(&format!("changefeed create -c {id} --source-uri {} --sink-uri blackhole://", source.uri()), &[])
+            .await;
+    }
+    server.says(&format!("changefeed update -c b --source-uri {guest}"), &[]).await;
+    admit("NOLOGIN").await;
+    server.reaches("a", "failed").await;
+    server.says("changefeed resume -c a", &[]).await;
+    server.synced("a").await;
+
+    admit("LOGIN").await;
+    server.says(&format!("changefeed update -c b --source-uri {guest}?application_name=b"), &[]).await;
+    server.says("changefeed remove -c b", &[]).await;
+    admit("NOLOGIN").await;
+    source.execute("INSERT INTO items VALUES (1)").await;
+    server.synced("a").await;
 }
 
 /// The servers are its own, so that nothing moves their logs.

@@ -121,6 +121,26 @@ fn a_throttled_catch_up_is_named_and_the_advice_ends_it() {
 }
 
 #[test]
+fn a_copy_holds_it_since_it_began() {
+    Simulation::run(5, async |simulation| {
+        let mut tables = Tables::new(simulation.memory_source(), 1);
+        tables.write([0; 2000], 1000);
+        let runtime = simulation.start(tables.builder()).await.unwrap();
+        runtime.create(Changefeed::new("a", "memory://").sink("blackhole://").catch_up_rate(20_000)).await.unwrap();
+        let since = runtime.status("a").unwrap().blocked_since;
+        for _ in 0..20 {
+            tables.write([0], 1);
+            sleep(SECOND).await;
+        }
+        let status = runtime.status("a").unwrap();
+        assert_eq!(
+            (status.blocked_by.map(|it| (it.stage, it.node.is_some())), status.blocked_since),
+            (Some((Stage::Copy, true)), since)
+        );
+    });
+}
+
+#[test]
 fn a_stuck_move_is_shown_with_its_step_and_can_be_cancelled() {
     Simulation::run(3, async |simulation| {
         let (mut tables, sink) = (Tables::new(simulation.memory_source(), 1), Recorder::default());
