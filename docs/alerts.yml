@@ -38,3 +38,12 @@ groups:
         annotations:
           summary: "Changefeed {{ $labels.changefeed }} has failed, and will not go on by itself"
           description: "Run: tidemill changefeed explain -c {{ $labels.changefeed }}"
+
+      - alert: TidemillNoActiveReplica
+        expr: max by (job) (tidemill_active) == 0
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: "All replicas of {{ $labels.job }} stand by, so nothing is delivered"
+          description: "See why with: tidemill changefeed list"

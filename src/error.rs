@@ -48,6 +48,8 @@ pub enum ErrorKind {
     Prerequisite,
     /// A source or sink cannot be reached, or did not answer in time.
     Unavailable,
+    /// This replica stands by, and only the active one can do that.
+    Standby,
     /// The source no longer holds changes that are still needed.
     HistoryGone,
     /// Only a copy of a table's rows could make the sink complete.
@@ -56,7 +58,7 @@ pub enum ErrorKind {
     Data,
     /// The reader of a sink's output has gone, as after `| head`.
     OutputClosed,
-    /// The data directory cannot be used.
+    /// The data directory or the stored metadata cannot be used.
     DataDir,
     /// What served the request is gone for good: a dead producer, an actor that restarted, a runtime that has stopped.
     Interrupted,
@@ -130,7 +132,7 @@ impl Error {
     /// The smallest response that can work.
     pub fn class(&self) -> Class {
         match self.kind() {
-            ErrorKind::Unavailable => Class::Retry,
+            ErrorKind::Unavailable | ErrorKind::Standby => Class::Retry,
             ErrorKind::Interrupted => Class::Rebuild,
             ErrorKind::Config
             | ErrorKind::UnknownChangefeed

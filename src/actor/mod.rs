@@ -14,6 +14,7 @@ mod supervisor;
 mod sync;
 #[cfg(feature = "testkit")]
 mod tap;
+mod tenure;
 mod transport;
 
 pub(crate) use backoff::Backoff;
@@ -28,4 +29,5 @@ pub(crate) use supervisor::{Caller, Child, Cx, Role, Task, contain, guard, withi
 pub(crate) use tap::{Actors, Blow};
 #[cfg(feature = "testkit")]
 pub use tap::{Fate, Sent};
+pub(crate) use tenure::Tenure;
 pub(crate) use transport::{Address, Mail, Transport};

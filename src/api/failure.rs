@@ -34,6 +34,7 @@ pub(super) fn code(error: &Error) -> &'static str {
         ErrorKind::Denied => "CDC:ErrAccessDenied",
         ErrorKind::Prerequisite => "CDC:ErrPrerequisite",
         ErrorKind::Unavailable => "CDC:ErrUnavailable",
+        ErrorKind::Standby => "CDC:ErrNotOwner",
         ErrorKind::HistoryGone => "CDC:ErrSnapshotLostByGC",
         ErrorKind::NeedsCopy => "CDC:ErrNeedsCopy",
         ErrorKind::Data => "CDC:ErrData",
@@ -45,8 +46,11 @@ pub(super) fn code(error: &Error) -> &'static str {
 
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
-        let is_ours = matches!(error.kind(), ErrorKind::Unavailable | ErrorKind::Interrupted | ErrorKind::DataDir);
-        let status = if is_ours { StatusCode::INTERNAL_SERVER_ERROR } else { StatusCode::BAD_REQUEST };
+        let status = match error.kind() {
+            ErrorKind::Standby => StatusCode::SERVICE_UNAVAILABLE,
+            ErrorKind::Unavailable | ErrorKind::Interrupted | ErrorKind::DataDir => StatusCode::INTERNAL_SERVER_ERROR,
+            _ => StatusCode::BAD_REQUEST,
+        };
         Self { status, error_msg: error.to_string(), error_code: code(&error) }
     }
 }

@@ -16,6 +16,7 @@ use super::Access;
 use super::failure::Failure;
 use crate::config::Uri;
 use crate::error::Error;
+use crate::runtime::Runtime;
 
 /// The longest body that a request may have.
 pub const MAX_BODY_BYTES: usize = 1 << 20;
@@ -44,6 +45,16 @@ pub(super) async fn pass(State(access): State<Arc<Access>>, request: Request, ne
     response.headers_mut().insert(header::CACHE_CONTROL, HeaderValue::from_static("no-store"));
     response.headers_mut().insert(header::X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
     response
+}
+
+/// A replica that stands by knows of no changefeed, and must not say that there are none.
+pub(super) async fn if_active(
+    State(runtime): State<Runtime>,
+    request: Request,
+    next: Next,
+) -> Result<Response, Failure> {
+    runtime.check_active()?;
+    Ok(next.run(request).await)
 }
 
 async fn receive(access: &Access, head: &mut Parts, body: Body) -> Result<Bytes, Failure> {

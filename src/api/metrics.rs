@@ -148,6 +148,12 @@ pub(super) fn render(runtime: &Runtime) -> String {
     let (mut sheet, changefeeds, moves, tallies) =
         (Sheet::default(), runtime.changefeeds(), runtime.moves(), runtime.board().tallies());
     sheet.add("build_info", "The version", ["version"], std::iter::once(([env!("CARGO_PKG_VERSION").to_owned()], 1.0)));
+    sheet.add(
+        "active",
+        "0 while this replica stands by",
+        [],
+        std::iter::once(([], runtime.check_active().is_ok().into())),
+    );
     sheet.add_changefeeds(&changefeeds);
     sheet.add_nodes(&runtime.nodes());
 

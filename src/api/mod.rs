@@ -60,7 +60,11 @@ struct Document;
 impl Api {
     /// Serves this runtime to those who have access.
     pub fn new(runtime: Runtime, access: Access) -> Self {
-        let parts = [service::routes(), changefeeds::routes(), nodes::routes(), moves::routes()];
+        let if_active = axum::middleware::from_fn_with_state(runtime.clone(), gateway::if_active);
+        let parts = [
+            changefeeds::routes().merge(nodes::routes()).merge(moves::routes()).route_layer(if_active),
+            service::routes(),
+        ];
         let routes = parts.into_iter().fold(OpenApiRouter::with_openapi(Document::openapi()), OpenApiRouter::merge);
         let (routes, mut document) = routes.split_for_parts();
         let bearer = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));

@@ -32,6 +32,7 @@ struct ServerStatus {
     /// The id of the data directory.
     cluster_id: String,
     pid: u32,
+    /// False while this replica stands by.
     is_owner: bool,
     /// 0: alive.
     liveness: u8,
@@ -46,12 +47,12 @@ async fn server_status(State(runtime): State<Runtime>) -> Json<ServerStatus> {
         id: runtime.nodes().first().map(|node| node.id.to_string()).unwrap_or_default(),
         cluster_id: runtime.id().to_owned(),
         pid: std::process::id(),
-        is_owner: true,
+        is_owner: runtime.check_active().is_ok(),
         liveness: 0,
     })
 }
 
-/// Succeeds if the control plane answers, whatever the state of the changefeeds.
+/// Succeeds if the control plane answers or this replica stands by, whatever the state of the changefeeds.
 #[utoipa::path(get, path = "/api/v2/health", tag = "server", responses((status = 200, body = Nothing)))]
 async fn health(State(runtime): State<Runtime>) -> Reply<Nothing> {
     within(HEALTH_LIMIT, "coordinator", runtime.ready()).await?;

@@ -76,9 +76,18 @@ pub struct BoundArgs {
     pub target_position: Option<Position>,
 }
 
-/// The size of a runtime.
+/// Where a runtime keeps its metadata, and its size.
 #[derive(clap::Args)]
 pub struct NodeArgs {
+    /// Keep changefeeds and checkpoints in this postgres:// database. One process is active, and the others stand by
+    #[arg(long, value_name = "URI")]
+    metadata_uri: Option<String>,
+    /// A file that holds its password. TIDEMILL_METADATA_PASSWORD may hold it instead
+    #[arg(long, value_name = "FILE", requires = "metadata_uri")]
+    metadata_password_file: Option<PathBuf>,
+    /// Tells apart the groups of processes that share that database [default: default]
+    #[arg(long, value_name = "NAME", requires = "metadata_uri")]
+    cluster_name: Option<String>,
     /// Nodes in this process [default: 2]
     #[arg(long, value_name = "N")]
     nodes: Option<u32>,
@@ -91,9 +100,21 @@ pub struct NodeArgs {
 }
 
 impl NodeArgs {
-    pub fn builder(&self) -> Builder {
-        let builder = given(Runtime::builder(), self.nodes, Builder::nodes);
-        given(given(builder, self.memory_budget, Builder::memory_budget), self.disk_cap, Builder::disk_cap)
+    pub fn has_replicas(&self) -> bool {
+        self.metadata_uri.is_some()
+    }
+
+    /// Without a data directory of the user's choice, a replica needs none.
+    pub fn builder(&self, data_dir: Option<&Path>) -> Result<Builder> {
+        let metadata =
+            |text| uri("--metadata-uri", text, self.metadata_password_file.as_deref(), "TIDEMILL_METADATA_PASSWORD");
+        let metadata = self.metadata_uri.as_deref().map(metadata).transpose()?;
+        let data_dir = data_dir.or(Some(Path::new(DATA_DIR)).filter(|it| metadata.is_none() || it.exists()));
+        let mut builder = given(Runtime::builder(), data_dir, Builder::data_dir);
+        builder = given(builder, metadata.map(|uri| uri.with_secrets()), Builder::metadata_uri);
+        builder = given(builder, self.cluster_name.as_deref(), Builder::cluster_name);
+        builder = given(builder, self.nodes, Builder::nodes);
+        Ok(given(given(builder, self.memory_budget, Builder::memory_budget), self.disk_cap, Builder::disk_cap))
     }
 }
 

@@ -53,9 +53,10 @@ pub struct Args {
 pub async fn run(args: Args) -> Result<()> {
     let source = args.source.uri()?;
     let sink = args.feed.sink(&args.sink_uri)?;
-    let ephemeral =
-        matches!(sink.scheme(), "stdout" | "blackhole") && args.changefeed_id.is_none() && args.data_dir.is_none();
-    let data_dir = args.data_dir.unwrap_or_else(|| args::DATA_DIR.into());
+    let ephemeral = matches!(sink.scheme(), "stdout" | "blackhole")
+        && args.changefeed_id.is_none()
+        && args.data_dir.is_none()
+        && !args.nodes.has_replicas();
     let id = args.changefeed_id.as_deref().unwrap_or("default");
 
     let mut changefeed =
@@ -64,8 +65,8 @@ pub async fn run(args: Args) -> Result<()> {
     changefeed = given(changefeed, args.bounds.start_position, Changefeed::start_position);
     changefeed = given(changefeed, args.bounds.target_position, Changefeed::target_position);
 
-    let builder = args.nodes.builder().resume_stored(false);
-    let builder = if ephemeral { builder.ephemeral() } else { builder.data_dir(&data_dir) };
+    let builder = args.nodes.builder(args.data_dir.as_deref())?.resume_stored(false);
+    let builder = if ephemeral { builder.ephemeral() } else { builder };
     let listener = args.addr.as_deref().map(|address| args.listen.bind(address)).transpose()?;
 
     let mut signals = Signals::new()?;
@@ -74,6 +75,8 @@ pub async fn run(args: Args) -> Result<()> {
     serving.iter().for_each(|url| say(format_args!("dashboard, API and metrics at {url}")));
     let mut started = false;
     let work = async {
+        runtime.check_active().unwrap_or_else(|standby| say(standby.cause()));
+        runtime.activated().await?;
         runtime.create(changefeed).await?;
         started = true;
         let after = runtime.status(id).map(|status| status.checkpoint).unwrap_or_default();
@@ -81,7 +84,7 @@ pub async fn run(args: Args) -> Result<()> {
         let end = async {
             match args.until_caught_up {
                 true => runtime.caught_up(id).await.map(drop),
-                false if serving.is_some() => finished(&runtime, id).await,
+                false if serving.is_some() || args.nodes.has_replicas() => finished(&runtime, id).await,
                 false => runtime.ended(id).await,
             }
         };
@@ -105,7 +108,13 @@ pub async fn run(args: Args) -> Result<()> {
     let stopped = signals.shut_down(&runtime).await;
     if let Some(status) = runtime.status(id).filter(|_| started) {
         if !ephemeral && source.scheme().starts_with("postgres") {
-            tell_what_remains(&source, runtime.id(), &data_dir).await;
+            let data_dir = args.data_dir.unwrap_or_else(|| args::DATA_DIR.into());
+            let stored = if args.nodes.has_replicas() {
+                "this cluster's rows in the metadata database".into()
+            } else {
+                data_dir.to_string_lossy()
+            };
+            tell_what_remains(&source, runtime.id(), &stored).await;
         }
         say(format_args!("{} changes delivered; checkpoint {}", status.changes_delivered, status.checkpoint));
     }
@@ -115,13 +124,16 @@ pub async fn run(args: Args) -> Result<()> {
     outcome.and(failure.map_or(stopped, Err))
 }
 
-/// Waits through pauses, since the API can end them.
+/// Waits through pauses, since the API can end them, and through the terms of other replicas.
 async fn finished(runtime: &Runtime, id: &str) -> Result<()> {
     loop {
-        match runtime.status(id).map(|status| (status.state, status.error)) {
-            None | Some((State::Finished, _)) => return Ok(()),
-            Some((State::Failed, Some(error))) => return Err(error),
-            Some(_) => tokio::time::sleep(Duration::from_millis(100)).await,
+        match runtime.ended(id).await {
+            Err(error) if error.kind() == ErrorKind::UnknownChangefeed => return Ok(()),
+            _ => match runtime.status(id).map(|status| (status.state, status.error)) {
+                Some((State::Finished, _)) => return Ok(()),
+                Some((State::Failed, Some(error))) => return Err(error),
+                _ => tokio::time::sleep(Duration::from_millis(100)).await,
+            },
         }
     }
 }

@@ -6,12 +6,11 @@ use serde::{Deserialize, Serialize};
 
 use super::settings::Settings;
 use super::written::{Written, set};
-use super::{Filter, Ordering, Scheduling, SinkOptions, Uri};
+use super::{Filter, Ordering, Scheduling, SinkOptions, Uri, check_name};
 use crate::change::{Position, TableId, TableName};
 use crate::error::{Error, Result};
 
 const DEFAULT_MEMORY_QUOTA: usize = 4 << 20;
-const MAX_ID_LENGTH: usize = 128;
 
 /// What becomes of the rows that a table already has.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -195,11 +194,7 @@ impl Changefeed {
 
     /// Checks all that can be checked without a server.
     pub(crate) fn check(self) -> Result<Request> {
-        let allowed = |c: char| c.is_ascii_alphanumeric() || c == '-' || c == '_';
-        if !(1..=MAX_ID_LENGTH).contains(&self.id.len()) || !self.id.chars().all(allowed) {
-            let remedy = format!("use 1 to {MAX_ID_LENGTH} letters, digits, hyphens and underscores");
-            return Err(Error::config(format!("{:?} is not a changefeed id", self.id), remedy));
-        }
+        check_name("changefeed id", &self.id)?;
         let snapshot = match (self.snapshot, self.start) {
             (Some(Snapshot::Initial | Snapshot::Only), Some(_)) => {
                 let cause = "a start position rules out a snapshot other than \"never\"";
@@ -258,6 +253,7 @@ impl std::fmt::Debug for Changefeed {
 }
 
 /// A checked changefeed, with the choices that matter only when it takes tables on.
+#[derive(Clone)]
 pub(crate) struct Request {
     pub definition: Definition,
     pub snapshot: Snapshot,

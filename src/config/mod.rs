@@ -42,6 +42,18 @@ pub enum Ordering {
     Key,
 }
 
+pub(crate) fn check_name(what: &str, name: &str) -> Result<(), Error> {
+    const MAX_LENGTH: usize = 128;
+    let allowed = |c: char| c.is_ascii_alphanumeric() || c == '-' || c == '_';
+    if (1..=MAX_LENGTH).contains(&name.len()) && name.chars().all(allowed) {
+        return Ok(());
+    }
+    Err(Error::config(
+        format!("{name:?} is not a {what}"),
+        format!("use 1 to {MAX_LENGTH} letters, digits, hyphens and underscores"),
+    ))
+}
+
 /// The error for a `name` that is none of the `known` ones. It suggests the nearest.
 pub(crate) fn unknown(what: &str, name: &str, known: &[&str]) -> Error {
     let remedy = match nearest(name, known.iter().copied()) {

@@ -83,6 +83,17 @@ impl Board {
         self.tallies.lock().responses.remove(id);
     }
 
+    /// Forgets all that only the active replica can know.
+    #[cfg(feature = "postgres")]
+    pub fn clear(&self) {
+        self.changefeeds.clear();
+        self.records.clear();
+        self.series.clear();
+        self.nodes.clear();
+        self.spans.clear();
+        *self.moves.lock() = Moves::default();
+    }
+
     pub fn nodes(&self) -> Vec<NodeStatus> {
         let mut all: Vec<_> = self.nodes.iter().map(|status| status.clone()).collect();
         all.sort_by_key(|status| status.id);

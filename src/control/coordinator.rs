@@ -23,7 +23,7 @@ use super::ledger::{Ledger, Metadata};
 use super::members::{Members, NodeFactory};
 use super::runs::Run;
 use super::sources::SourceState;
-use crate::actor::{Address, Blocking, Cx, Env, Mail, Role};
+use crate::actor::{Address, Blocking, Cx, Env, Mail, Role, Tenure};
 use crate::error::{Error, ErrorKind, Result};
 use crate::protocol::{self, REPEAT_TICKS, SourceId, TICK, ToCoordinator};
 use crate::sink::Sinks;
@@ -34,6 +34,7 @@ pub(crate) struct Services {
     /// The data directory's id.
     pub owner: String,
     pub durable: bool,
+    pub tenure: Tenure,
     pub sources: Arc<Sources>,
     pub sinks: Arc<Sinks>,
     pub board: Arc<Board>,
@@ -55,11 +56,19 @@ pub(crate) struct Authority {
 }
 
 impl Authority {
-    /// With `resume`, the stored changefeeds that have a sink and were running become active.
-    pub fn load(services: Services, metadata: Arc<dyn Metadata>, io: Blocking, resume: bool) -> Result<Self> {
-        let ledger = Ledger::load(metadata, io)?;
-        let resumes =
-            |record: &ChangefeedRecord| resume && record.intent == Intent::Run && record.definition.sink.is_some();
+    /// The stored changefeeds that were running become active: those that have a subscriber, and those with a sink whose
+    /// id `resumes` takes.
+    pub fn load(
+        services: Services,
+        metadata: Arc<dyn Metadata>,
+        io: Blocking,
+        resumes: impl Fn(&str) -> bool,
+    ) -> Result<Self> {
+        let ledger = Ledger::load(metadata, io, services.tenure.clone())?;
+        let resumes = |ChangefeedRecord { intent, definition: it, .. }: &ChangefeedRecord| {
+            *intent == Intent::Run
+                && if it.sink.is_some() { resumes(&it.id) } else { services.sinks.streams.contains_key(&it.id) }
+        };
         let active = ledger
             .catalog()
             .changefeeds

@@ -105,6 +105,25 @@ impl DataDir {
         Ok((Self { path, id }, lock))
     }
 
+    /// Prepares a folder for nothing but unnamed segment files.
+    #[cfg(feature = "postgres")]
+    pub fn for_segments(path: &Path) -> Result<PathBuf> {
+        let refuse = |what: &str, remedy| {
+            Error::new(ErrorKind::DataDir, format!("the data directory {} {what}", path.display()), remedy)
+        };
+        let is_changefeed = |entry: fs::DirEntry| entry.file_name().to_string_lossy().starts_with("changefeed-");
+        if fs::read_dir(path.join(METADATA)).into_iter().flatten().flatten().any(is_changefeed) {
+            let what = "has changefeeds of its own, which would stay behind and hold their sources' logs";
+            return Err(refuse(
+                what,
+                "remove them with `tidemill changefeed remove --data-dir`, or leave the metadata URI out",
+            ));
+        }
+        let prepared =
+            fs::create_dir_all(path).and_then(|()| tempfile::tempfile_in(path)).and_then(|_| std::path::absolute(path));
+        prepared.map_err(|error| refuse(&format!("cannot be used: {error}"), "check the path and its permissions"))
+    }
+
     /// For reading only, beside whoever has it open.
     #[cfg(any(feature = "postgres", feature = "mysql"))]
     pub fn visit(path: &Path) -> Result<Self> {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use parking_lot::{RecursiveRwLock, RecursiveRwLockReadGuard};
 
 use super::catalog::{Catalog, Record};
-use crate::actor::Blocking;
+use crate::actor::{Blocking, Tenure};
 use crate::error::{Error, ErrorKind, Result};
 
 /// Named documents. Each write is atomic and durable when it returns; none spans two documents.
@@ -43,12 +43,13 @@ pub(super) struct Ledger {
     catalog: Arc<RecursiveRwLock<Catalog>>,
     metadata: Arc<dyn Metadata>,
     io: Blocking,
+    tenure: Tenure,
 }
 
 impl Ledger {
-    pub fn load(metadata: Arc<dyn Metadata>, io: Blocking) -> Result<Self> {
+    pub fn load(metadata: Arc<dyn Metadata>, io: Blocking, tenure: Tenure) -> Result<Self> {
         let catalog = read_catalog(&*metadata)?;
-        Ok(Self { catalog: Arc::new(RecursiveRwLock::new(catalog)), metadata, io })
+        Ok(Self { catalog: Arc::new(RecursiveRwLock::new(catalog)), metadata, io, tenure })
     }
 
     /// Whoever holds it may ask for it again.
@@ -96,7 +97,12 @@ impl Ledger {
 
     async fn run<T: Send + 'static>(&self, job: impl FnOnce(&Self) -> io::Result<T> + Send + 'static) -> Result<T> {
         let ledger = self.clone();
-        self.io.run(move || job(&ledger)).await.map_err(|error| {
+        let outcome = self.io.run(move || job(&ledger)).await;
+        if !self.tenure.is_held() {
+            // All actors are about to be dropped. None may take this for the failure of a changefeed.
+            return std::future::pending().await;
+        }
+        outcome.map_err(|error| {
             let cause = format!("cannot write to {}: {error}", self.metadata.place());
             Error::new(ErrorKind::DataDir, cause, "check its free space and permissions")
         })
@@ -105,8 +111,7 @@ impl Ledger {
 
 pub(super) fn read_catalog(metadata: &dyn Metadata) -> Result<Catalog> {
     let unreadable = |what: String| {
-        let remedy =
-            "restore the data directory from a backup; or remove it, and run `tidemill source cleanup` on its sources";
+        let remedy = "restore it from a backup; or remove it, and run `tidemill source cleanup` on its sources";
         Error::new(ErrorKind::DataDir, format!("cannot read {}: {what}", metadata.place()), remedy)
     };
     let mut catalog = Catalog::default();

@@ -11,6 +11,8 @@ mod copies;
 mod data_dir;
 mod description;
 mod editions;
+#[cfg(feature = "postgres")]
+mod election;
 mod events;
 mod explanation;
 mod fit;
@@ -19,6 +21,8 @@ mod glimpse;
 mod history;
 mod ledger;
 mod maintainer;
+#[cfg(feature = "postgres")]
+mod mandate;
 mod members;
 mod mover;
 mod ownership;
@@ -46,12 +50,16 @@ pub use board::SpanStatus;
 pub(crate) use coordinator::{Authority, Coordinator, Hub, Services};
 pub(crate) use data_dir::{DataDir, Lock};
 pub use description::Description;
+#[cfg(feature = "postgres")]
+pub(crate) use election::{Election, Standing};
 pub use events::{ControlEvent, ControlEventKind, ControlEvents};
 pub use explanation::Explanation;
 #[cfg(any(feature = "postgres", feature = "mysql"))]
 pub(crate) use glimpse::Glimpse;
 pub use history::Sample;
 pub(crate) use ledger::{Metadata, VolatileMetadata};
+#[cfg(feature = "postgres")]
+pub(crate) use mandate::Mandate;
 pub(crate) use members::MAX_NODES;
 #[cfg(feature = "testkit")]
 pub(crate) use scheduler::overload;

@@ -25,7 +25,7 @@ impl Hub {
         let stage = status.blocked_by.as_ref().map(|it| it.stage);
         // A changefeed that keeps up is always waiting for something, and never for long.
         let has_stood = |before: &Status| before.reached == status.reached || before.is_lagging();
-        let before = before.map(|before| before.as_of(now)).filter(has_stood);
+        let before = before.map(|before| before.seen_at(now)).filter(has_stood);
         let before = before.filter(|before| before.blocked_by.as_ref().map(|it| it.stage) == stage);
         status.blocked_since = stage.map(|_| before.and_then(|it| it.blocked_since).unwrap_or(now));
         board.records.insert(id.to_owned(), record);
@@ -94,7 +94,7 @@ impl Hub {
 }
 
 impl Status {
-    fn as_of(mut self, now: SystemTime) -> Self {
+    fn seen_at(mut self, now: SystemTime) -> Self {
         self.checkpoint_lag = self.lag_at(now);
         // It has all that it was sent, so it is the source that says nothing.
         if self.blocked_by.is_none() && self.checkpoint_lag >= LAGGING {
@@ -120,7 +120,8 @@ impl Board {
             }
         }
         let complete = |status: Status| {
-            let ((position, time), status) = (resolved.get(&status.id).copied().unwrap_or_default(), status.as_of(now));
+            let ((position, time), status) =
+                (resolved.get(&status.id).copied().unwrap_or_default(), status.seen_at(now));
             let lag = time.map_or(Duration::MAX, |time| now.duration_since(time).unwrap_or_default());
             Status { resolved: position.max(status.reached), resolved_lag: lag.min(status.checkpoint_lag), ..status }
         };

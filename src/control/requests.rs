@@ -26,6 +26,12 @@ impl Hub {
             (catalog.sources.keys().copied().collect(), catalog.changefeeds.values().cloned().collect())
         };
         sources.into_iter().for_each(|source| drop(self.source_state(source)));
+        // Another replica may have seen a subscription's changefeed to its end.
+        self.services().sinks.streams.retain(|id, stream| {
+            let intent = self.record(id).map_or(Intent::Finished, |record| record.intent.clone());
+            let is_over = intent == Intent::Finished || intent.error().is_some();
+            is_over.then(|| stream.end(intent.error().cloned())).is_none()
+        });
         for record in changefeeds {
             let id = &record.definition.id;
             let active = self.authority.active.lock().contains(id);

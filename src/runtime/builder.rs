@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use super::hooks::Hooks;
 use super::{Runtime, threads};
+use crate::config::{Uri, check_name};
 use crate::control::MAX_NODES;
 use crate::error::{Error, Result};
 use crate::protocol::TICK;
@@ -21,11 +22,14 @@ pub(super) enum Home {
     Ephemeral,
 }
 
-/// Describes a [`Runtime`]. It needs either [`data_dir`](Self::data_dir) or [`ephemeral`](Self::ephemeral).
+/// Describes a [`Runtime`]. It needs [`data_dir`](Self::data_dir), [`metadata_uri`](Self::metadata_uri) or
+/// [`ephemeral`](Self::ephemeral).
 #[derive(Clone)]
 #[must_use]
 pub struct Builder {
     pub(super) home: Option<Home>,
+    metadata_uri: Option<String>,
+    pub(super) cluster_name: String,
     pub(super) nodes: u32,
     pub(super) memory_budget: usize,
     pub(super) disk_cap: usize,
@@ -41,6 +45,8 @@ impl Default for Builder {
     fn default() -> Self {
         let builder = Self {
             home: None,
+            metadata_uri: None,
+            cluster_name: "default".to_owned(),
             nodes: 2,
             memory_budget: 16 << 20,
             disk_cap: 2 << 30,
@@ -73,6 +79,18 @@ impl Builder {
     /// What is committed while it does not run is never delivered.
     pub fn ephemeral(self) -> Self {
         Self { home: Some(Home::Ephemeral), ..self }
+    }
+
+    /// Keeps changefeeds and checkpoints in this `postgres://` database, and needs no lasting disk. Of the replicas that
+    /// name the same one, one is active; the others stand by, and take over within seconds of its end.
+    /// A [`data_dir`](Self::data_dir) then only takes the changes that do not fit in memory.
+    pub fn metadata_uri(self, uri: impl Into<String>) -> Self {
+        Self { metadata_uri: Some(uri.into()), ..self }
+    }
+
+    /// Tells apart the groups of replicas that share a [metadata database](Self::metadata_uri). The default is `default`.
+    pub fn cluster_name(self, name: impl Into<String>) -> Self {
+        Self { cluster_name: name.into(), ..self }
     }
 
     /// The number of nodes, each with a thread, a store and its own sink connections. The default is 2.
@@ -120,17 +138,37 @@ impl Builder {
         self
     }
 
-    /// Opens the data directory and starts the actors.
+    /// Opens the data directory and starts the actors. A replica that finds another one active returns too, and stands by.
     pub async fn start(self) -> Result<Runtime> {
         self.check()?;
-        let Some(home) = self.home.clone() else {
-            let remedy = "call .data_dir(…) to resume after a restart, or .ephemeral() to keep nothing";
-            return Err(Error::config("the runtime has nowhere to keep its checkpoints", remedy));
+        let metadata =
+            self.metadata_uri.as_deref().map(str::parse::<Uri>).transpose().map_err(|error| error.about("metadata"))?;
+        let folder = if let Some(Home::Folder(folder)) = &self.home { Some(folder.clone()) } else { None };
+        let started = match (metadata, &self.home) {
+            (None, None) => {
+                let remedy = "call .data_dir(…) to resume after a restart, or .ephemeral() to keep nothing";
+                Err(Error::config("the runtime has nowhere to keep its checkpoints", remedy))
+            }
+            (None, Some(_)) => {
+                threads::launch(move |started| threads::run_alone(self, folder.as_deref(), started)).await
+            }
+            (Some(_), Some(Home::Ephemeral)) => {
+                Err(Error::config("an ephemeral runtime has no metadata to keep", "choose one of the two"))
+            }
+            #[cfg(feature = "postgres")]
+            (Some(uri), _) if matches!(uri.scheme(), "postgres" | "postgresql") => {
+                threads::launch(move |started| super::replica::run(self, &uri, folder, started)).await
+            }
+            (Some(uri), _) => {
+                let cause = format!("metadata cannot be kept in {}://", uri.scheme());
+                Err(Error::config(cause, "give a postgres:// URI, in a build with the postgres feature"))
+            }
         };
-        threads::start(self, home).await?.ready().await
+        started?.ready().await
     }
 
     pub(crate) fn check(&self) -> Result<()> {
+        check_name("cluster name", &self.cluster_name)?;
         if !(1..=MAX_NODES).contains(&self.nodes) {
             return Err(Error::config(
                 format!("a process cannot have {} nodes", self.nodes),

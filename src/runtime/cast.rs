@@ -3,12 +3,11 @@
 use std::sync::Arc;
 
 use actix::{Arbiter, ArbiterHandle};
-use tokio::sync::watch;
 
-use super::{Builder, Inner, Runtime, ask};
-use crate::actor::{Blocking, Child, Env};
-use crate::control::{Authority, Board, Coordinator, Metadata, Scheduler, Services};
-use crate::error::Result;
+use super::{Builder, Runtime, Wings, ask};
+use crate::actor::{Blocking, Child, Env, Tenure};
+use crate::control::{Authority, Coordinator, Metadata, Scheduler, Services};
+use crate::error::{ErrorKind, Result};
 use crate::node::{Agent, EventStore};
 use crate::protocol::{self, NodeId};
 use crate::sink::Sinks;
@@ -20,6 +19,7 @@ pub(crate) struct Stage {
     pub env: Env,
     pub id: String,
     pub durable: bool,
+    pub tenure: Tenure,
     pub metadata: Arc<dyn Metadata>,
     pub medium: Box<dyn Fn(NodeId) -> Medium + Send + Sync>,
     /// Gives the thread for a node, or for the Readers. It is called on the control plane's.
@@ -49,15 +49,14 @@ pub(crate) struct Cast {
     _scheduler: Child<Scheduler>,
     _readers: Thread,
     authority: Arc<Authority>,
-    closing: watch::Receiver<bool>,
+    sinks: Arc<Sinks>,
+    wings: Wings,
+    tenure: Tenure,
 }
 
-/// Tells the handles how the shutdown went.
-pub(crate) type Closed = watch::Sender<Option<Result<()>>>;
-
 impl Cast {
-    pub fn assemble(builder: Builder, stage: Stage) -> Result<(Self, Runtime, Closed)> {
-        let Stage { env, id, durable, metadata, medium, thread, io } = stage;
+    pub fn assemble(builder: Builder, stage: Stage, wings: Wings) -> Result<Self> {
+        let Stage { env, id, durable, tenure, metadata, medium, thread, io } = stage;
         let Builder {
             pause_retention,
             nodes,
@@ -70,12 +69,15 @@ impl Cast {
             sinks,
             ..
         } = builder;
-        let (board, sinks, readers) = (Arc::new(Board::new(*env.clock())), Arc::new(Sinks::new(sinks)), thread());
+        let (board, sinks, readers) = (wings.board.clone(), Arc::new(Sinks::new(sinks, tenure.clone())), thread());
+        for (id, stream) in wings.seat.borrow().streams.iter().filter(|(_, stream)| !stream.has_ended()) {
+            sinks.streams.insert(id.clone(), stream.clone());
+        }
         let (here, seen, gate) = (Arbiter::current(), board.clone(), hooks.gate.clone());
         let scheduler =
             Child::spawn(&env, &here, protocol::scheduler(), move |_| Scheduler::new(seen.clone(), gate.clone()));
 
-        let sources = Arc::new(Sources { factories: sources, owner: id.clone(), durable });
+        let sources = Arc::new(Sources { factories: sources, owner: id.clone(), durable, term: tenure.term });
         let (shared, known) = (env.clone(), (sinks.clone(), sources.clone()));
         let start_node = move |node: NodeId| {
             let (env, (sinks, sources), capacities) = (shared.metered(), known.clone(), hooks.capacities.clone());
@@ -91,34 +93,60 @@ impl Cast {
             Ok(Box::new((agent, store, thread)) as Box<_>)
         };
         let services = Services {
-            owner: id.clone(),
+            owner: id,
             durable,
+            tenure: tenure.clone(),
             sources,
-            sinks,
-            board: board.clone(),
+            sinks: sinks.clone(),
+            board,
             start_node: Box::new(start_node),
             reader_thread: readers.handle.clone(),
             // More than a store's credit, so that a store which falls behind by that much is still served from it.
             tail_bytes: (memory_budget / 4).min(4 << 20),
             pause_retention,
         };
-        let authority =
-            Arc::new(Authority::load(services, metadata, io("tidemill-ledger".to_owned())?, resume_stored)?);
+        let ordered = wings.seat.borrow().ordered.clone();
+        let resumes = |id: &str| resume_stored || ordered.contains(id);
+        let authority = Arc::new(Authority::load(services, metadata, io("tidemill-ledger".to_owned())?, resumes)?);
         authority.start_nodes(nodes)?;
         let given = authority.clone();
         let coordinator =
             Child::spawn(&env, &here, protocol::coordinator(), move |env| Coordinator::new(env, given.clone()));
 
-        let ((closing, asked), (done, closed)) = (watch::channel(false), watch::channel(None));
-        let runtime = Runtime(Arc::new(Inner { id, coordinator: coordinator.caller(), board, closing, closed }));
-        Ok((Self { coordinator, _scheduler: scheduler, _readers: readers, authority, closing: asked }, runtime, done))
+        wings.seat.send_modify(|seat| seat.coordinator = Some(coordinator.caller()));
+        Ok(Self { coordinator, _scheduler: scheduler, _readers: readers, authority, sinks, wings, tenure })
     }
 
-    /// Runs until a handle asks for the shutdown or the last one is dropped, then shuts down.
-    pub async fn perform(mut self) -> Result<()> {
-        let _ = self.closing.wait_for(|closing| *closing).await;
-        let outcome = ask(&self.coordinator.caller(), async |hub| hub.shut_down().await).await;
+    /// Runs until the shutdown, and says how that went. If the tenure ends first, it stops at once and gives none.
+    pub async fn perform(self) -> Option<Result<()>> {
+        let coordinator = self.coordinator.caller();
+        let deferred = async {
+            self.wings.carry_out_deferred(&coordinator).await;
+            std::future::pending().await
+        };
+        let run = async {
+            tokio::select! {
+                biased;
+                () = self.wings.closing() => {}
+                () = deferred => {}
+            }
+            ask(&coordinator, async |hub| hub.shut_down().await).await
+        };
+        let outcome = tokio::select! {
+            biased;
+            () = self.tenure.ended() => None,
+            outcome = run => Some(outcome),
+        };
         self.authority.stop_nodes();
+        if outcome.is_none() {
+            self.wings.seat.send_modify(|seat| {
+                let is_deferred =
+                    |stream: &_| seat.deferred.iter().flat_map(|it| &it.stream).any(|it| Arc::ptr_eq(it, stream));
+                let streams = self.sinks.streams.iter().map(|it| (it.key().clone(), it.value().clone()));
+                seat.streams = streams.filter(|(_, stream)| !is_deferred(stream)).collect();
+                (seat.coordinator, seat.news) = (None, "it has lost its lease".to_owned());
+            });
+        }
         outcome
     }
 }
@@ -126,7 +154,9 @@ impl Cast {
 impl Runtime {
     /// Waits until the stored changefeeds are on the board, and those that resume by themselves have started.
     pub(crate) async fn ready(self) -> Result<Self> {
-        self.ask(async |_| Ok(())).await?;
-        Ok(self)
+        match self.ask(async |_| Ok(())).await {
+            Err(error) if error.kind() != ErrorKind::Standby => Err(error),
+            _ => Ok(self),
+        }
     }
 }

@@ -6,6 +6,9 @@ mod cast;
 mod hooks;
 mod observing;
 mod placement;
+#[cfg(feature = "postgres")]
+mod replica;
+mod seat;
 mod threads;
 
 use std::rc::Rc;
@@ -16,6 +19,8 @@ pub use builder::Builder;
 #[cfg(feature = "testkit")]
 pub(crate) use cast::{Cast, Stage, Thread};
 pub use placement::Destination;
+pub(crate) use seat::Wings;
+use seat::{Order, Seat};
 use tokio::sync::{oneshot, watch};
 
 use crate::actor::Caller;
@@ -35,7 +40,7 @@ pub struct Runtime(Arc<Inner>);
 
 pub(crate) struct Inner {
     id: String,
-    coordinator: Caller<Coordinator>,
+    seat: watch::Sender<Seat>,
     board: Arc<Board>,
     /// Set, or dropped, to ask for the shutdown.
     closing: watch::Sender<bool>,
@@ -49,7 +54,7 @@ impl Runtime {
         Builder::default()
     }
 
-    /// The id of the data directory. It is in the names of the objects that this runtime makes on a source.
+    /// The id of the data directory, or of the cluster. It is in the names of the objects that this runtime makes on a source.
     pub fn id(&self) -> &str {
         &self.0.id
     }
@@ -58,12 +63,16 @@ impl Runtime {
     ///
     /// When it returns, every later commit will be delivered, as changes or in the rows of a copy. A stored changefeed may get new credentials, settings
     /// and tables; another source or sink is refused.
+    ///
+    /// On a replica that [stands by](Builder::metadata_uri) it returns at once, and takes effect at the takeover. If it is
+    /// refused then, that is only logged; wait for [`activated`](Self::activated) first to get the error.
     pub async fn create(&self, changefeed: Changefeed) -> Result<()> {
         self.submit(changefeed.check()?).await
     }
 
     /// The same, but it refuses an id that is taken.
     pub async fn create_new(&self, changefeed: Changefeed) -> Result<()> {
+        self.check_active()?;
         self.submit(Request { must_be_new: true, ..changefeed.check()? }).await
     }
 
@@ -72,7 +81,7 @@ impl Runtime {
             let cause = format!("changefeed {} has no sink", request.definition.id);
             return Err(Error::config(cause, "give it one with .sink(…), or call subscribe"));
         }
-        self.ask(async move |hub| hub.create(request, None).await).await
+        self.order(Order { request, stream: None }).await
     }
 
     /// Changes a stored changefeed: `edit` gets it as it is. A running one goes on from its checkpoint, and any other stays
@@ -94,7 +103,8 @@ impl Runtime {
 
     /// Creates or resumes a changefeed, as [`create`](Self::create) does, whose changes go to the caller.
     ///
-    /// While nobody subscribes, the source keeps its changes. [`remove`](Self::remove) ends that.
+    /// While nobody subscribes, the source keeps its changes. [`remove`](Self::remove) ends that. On a replica that stands
+    /// by, it is [`Batches::next`] that waits, and that gives a refusal.
     pub async fn subscribe(&self, changefeed: Changefeed) -> Result<Batches> {
         let request = changefeed.check()?;
         if request.definition.sink.is_some() {
@@ -104,7 +114,7 @@ impl Runtime {
         let stream = Arc::new(StreamSink::new());
         // Made first, so that a caller who gives up waiting unsubscribes.
         let batches = Batches::new(self.clone(), request.definition.id.clone(), stream.clone());
-        self.ask(async move |hub| hub.create(request, Some(stream)).await).await?;
+        self.order(Order { request, stream: Some(stream) }).await?;
         Ok(batches)
     }
 
@@ -174,7 +184,8 @@ impl Runtime {
         T: Send + 'static,
         F: AsyncFnOnce(&Rc<Hub>) -> Result<T> + Send + 'static,
     {
-        ask(&self.0.coordinator, request)
+        let answer = self.0.seat.borrow().coordinator().map(|coordinator| ask(coordinator, request));
+        async move { answer?.await }
     }
 
     /// Has the Coordinator wait for something, for as long as the caller does.
@@ -215,6 +226,6 @@ where
 }
 
 fn interrupted() -> Error {
-    let cause = "the runtime has shut down, or restarted its coordinator, before it could answer";
+    let cause = "the runtime has shut down, restarted its coordinator or ceased to be the active replica before it could answer";
     Error::new(ErrorKind::Interrupted, cause, "try again on a running runtime")
 }

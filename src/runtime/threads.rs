@@ -2,6 +2,7 @@
 //! for each node. None belongs to the host, so the host may use any async runtime, actix included.
 
 use std::io;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,76 +10,112 @@ use actix::{Arbiter, System};
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
-use super::Runtime;
-use super::builder::{Builder, Home};
-use super::cast::{Cast, Closed, Stage, Thread};
-use crate::actor::{Blocking, Clock, Env, Transport};
+use super::builder::Builder;
+use super::cast::{Cast, Stage, Thread};
+use super::{Runtime, Wings};
+use crate::actor::{Blocking, Clock, Env, Tenure, Transport};
 use crate::control::{DataDir, Lock, Metadata, VolatileMetadata};
 use crate::error::{Error, ErrorKind, Result};
+use crate::protocol::NodeId;
 use crate::store::Medium;
 
 /// How long a shutdown waits for a thread that a source or sink keeps blocked.
 const JOIN_LIMIT: Duration = Duration::from_secs(5);
 
-pub(super) async fn start(builder: Builder, home: Home) -> Result<Runtime> {
-    let (started, runtime) = oneshot::channel();
-    let control = move || {
-        let system = System::new();
-        let threads = Arc::<Mutex<Vec<Arbiter>>>::default();
-        let ended = system.block_on(async {
-            let (cast, runtime, closed, lock) = match assemble(builder, &home, threads.clone()) {
-                Ok(parts) => parts,
-                Err(error) => {
-                    let _ = started.send(Err(error));
-                    return None;
-                }
-            };
-            let _ = started.send(Ok(runtime));
-            Some((cast.perform().await, closed, lock))
-        });
-        drop(system);
-        join(std::mem::take(&mut threads.lock()));
-        if let Some((outcome, closed, lock)) = ended {
-            drop(lock);
-            closed.send_replace(Some(outcome));
-        }
+/// Where the actors keep things.
+pub(super) struct Site {
+    pub id: String,
+    pub durable: bool,
+    pub tenure: Tenure,
+    pub metadata: Arc<dyn Metadata>,
+    pub medium: Box<dyn Fn(NodeId) -> Medium + Send + Sync>,
+}
+
+/// Tells `start` how it went, once.
+pub(super) struct Started(Option<oneshot::Sender<Result<Runtime>>>);
+
+impl Started {
+    pub fn tell(&mut self, outcome: Result<Runtime>) {
+        drop(self.0.take().map(|sender| sender.send(outcome)));
+    }
+}
+
+/// Runs `main` on a thread of its own, and waits until that has something to tell.
+pub(super) async fn launch(main: impl FnOnce(&mut Started) -> Result<()> + Send + 'static) -> Result<Runtime> {
+    let (sender, runtime) = oneshot::channel();
+    let main = move || {
+        let mut started = Started(Some(sender));
+        main(&mut started).unwrap_or_else(|error| started.tell(Err(error)));
     };
-    std::thread::Builder::new().name("tidemill".to_owned()).spawn(control).map_err(no_thread)?;
+    std::thread::Builder::new().name("tidemill".to_owned()).spawn(main).map_err(no_thread)?;
     runtime.await.unwrap_or_else(|_| Err(no_thread(io::Error::other("it ended at once"))))
 }
 
-fn assemble(
+/// The life of a runtime that has no rivals: on a data directory, or on nothing.
+pub(super) fn run_alone(builder: Builder, folder: Option<&Path>, started: &mut Started) -> Result<()> {
+    let (site, lock) = open(folder)?;
+    let (runtime, wings) = Wings::new(site.id.clone(), Clock::new(None));
+    let outcome = perform(builder, site, wings.clone(), || started.tell(Ok(runtime)))?;
+    drop(lock);
+    wings.close(outcome.unwrap_or(Ok(())));
+    Ok(())
+}
+
+fn open(folder: Option<&Path>) -> Result<(Site, Option<Lock>)> {
+    let (id, tenure) = (new_id(), Tenure::default());
+    let Some(path) = folder else {
+        let (metadata, medium) = (Arc::new(VolatileMetadata), Box::new(|_| Medium::Unnamed(std::env::temp_dir())));
+        return Ok((Site { id, durable: false, tenure, metadata, medium }, None));
+    };
+    let (folder, lock) = DataDir::open(path, id).map(|(folder, lock)| (Arc::new(folder), lock))?;
+    let (id, metadata) = (folder.id().to_owned(), folder.clone());
+    let medium = Box::new(move |node| Medium::Folder(folder.store_folder(node)));
+    Ok((Site { id, durable: true, tenure, metadata, medium }, Some(lock)))
+}
+
+/// The generator's own seed is only the time and the thread, which two containers can share.
+fn random() -> fastrand::Rng {
+    fastrand::Rng::with_seed(std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), ()))
+}
+
+pub(super) fn new_id() -> String {
+    format!("{:012x}", random().u64(..1 << 48))
+}
+
+/// Runs the control plane on this thread, and the rest on threads of their own, until all have ended. It fails if they
+/// could not be started, and otherwise gives what [`Cast::perform`] does.
+pub(super) fn perform(
     builder: Builder,
-    home: &Home,
-    threads: Arc<Mutex<Vec<Arbiter>>>,
-) -> Result<(Cast, Runtime, Closed, Option<Lock>)> {
-    // The generator's own seed is only the time and the thread, which two containers can share.
-    let mut random = fastrand::Rng::with_seed(std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), ()));
-    let new_id = format!("{:012x}", random.u64(..1 << 48));
-    let (folder, lock) = match home {
-        Home::Folder(path) => {
-            DataDir::open(path, new_id.clone()).map(|(folder, lock)| (Some(Arc::new(folder)), Some(lock)))?
-        }
-        Home::Ephemeral => (None, None),
-    };
-    let transport = builder.hooks.transport.as_ref().map_or_else(Transport::default, |make| make());
-    let stage = Stage {
-        env: Env::new(Clock::new(None), transport, random),
-        id: folder.as_ref().map_or(new_id, |folder| folder.id().to_owned()),
-        durable: folder.is_some(),
-        metadata: folder.clone().map_or(Arc::new(VolatileMetadata) as Arc<dyn Metadata>, |folder| folder),
-        medium: Box::new(move |node| {
-            folder.as_ref().map_or(Medium::Unnamed, |folder| Medium::Folder(folder.store_folder(node)))
-        }),
-        thread: Box::new(move || {
-            let thread = Arbiter::new();
-            let handle = thread.handle();
-            threads.lock().push(thread);
-            Thread { handle, own: true }
-        }),
-        io: |name| Blocking::thread(name).map_err(no_thread),
-    };
-    Cast::assemble(builder, stage).map(|(cast, runtime, closed)| (cast, runtime, closed, lock))
+    site: Site,
+    wings: Wings,
+    started: impl FnOnce(),
+) -> Result<Option<Result<()>>> {
+    let (system, threads) = (System::new(), Arc::<Mutex<Vec<Arbiter>>>::default());
+    let (Site { id, durable, tenure, metadata, medium }, made) = (site, threads.clone());
+    let outcome = system.block_on(async {
+        let transport = builder.hooks.transport.as_ref().map_or_else(Transport::default, |make| make());
+        let stage = Stage {
+            env: Env::new(Clock::new(None), transport, random()),
+            id,
+            durable,
+            tenure,
+            metadata,
+            medium,
+            thread: Box::new(move || {
+                let thread = Arbiter::new();
+                let handle = thread.handle();
+                made.lock().push(thread);
+                Thread { handle, own: true }
+            }),
+            io: |name| Blocking::thread(name).map_err(no_thread),
+        };
+        let cast = Cast::assemble(builder, stage, wings)?;
+        started();
+        Ok(cast.perform().await)
+    });
+    drop(system);
+    join(std::mem::take(&mut threads.lock()));
+    outcome
 }
 
 fn join(threads: Vec<Arbiter>) {
@@ -95,7 +132,7 @@ fn join(threads: Vec<Arbiter>) {
     }
 }
 
-fn no_thread(error: io::Error) -> Error {
+pub(super) fn no_thread(error: io::Error) -> Error {
     Error::new(
         ErrorKind::Unavailable,
         format!("cannot start a thread: {error}"),

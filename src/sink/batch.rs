@@ -79,7 +79,8 @@ impl Batch {
         &self.lease
     }
 
-    /// False once an earlier batch was dropped or the span was opened again, on any node. These changes will then come
+    /// False once an earlier batch was dropped or the span was opened again, on any node, or this replica has ceased to be
+    /// the active one. These changes will then come
     /// again in order, so a sink that queues batches must not write this one.
     pub fn is_current(&self) -> bool {
         self.ticket.is_current() && !self.is_fenced()

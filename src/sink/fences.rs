@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use crate::actor::Fence;
+use crate::actor::{Fence, Tenure};
 use crate::change::{Epoch, Span, TableId, covers, overlaps};
 
 struct Post {
@@ -18,10 +18,13 @@ struct Post {
     fence: Arc<Fence>,
 }
 
-#[derive(Default)]
-pub(crate) struct Fences(Mutex<HashMap<TableId, Vec<Post>>>);
+pub(crate) struct Fences(Mutex<HashMap<TableId, Vec<Post>>>, Tenure);
 
 impl Fences {
+    pub fn new(tenure: Tenure) -> Self {
+        Self(Mutex::default(), tenure)
+    }
+
     /// Fences all earlier writers of any of the span's rows, and gives the new writer its own fence.
     /// Gives none if a later writer has opened some of them.
     pub fn raise(&self, span: &Span, epoch: Epoch) -> Option<Arc<Fence>> {
@@ -29,7 +32,7 @@ impl Fences {
         if is_passed(&tables, span, epoch) {
             return None;
         }
-        let fence = Arc::new(Fence::default());
+        let fence = Arc::new(Fence::new(self.1.clone()));
         for (table, _) in &span.tables {
             let posts = tables.entry(*table).or_default();
             posts.iter().filter(|post| overlaps(&post.hashes, &span.hashes)).for_each(|post| post.fence.raise(epoch));

@@ -7,6 +7,7 @@ use dashmap::DashMap;
 
 use super::stream::{self, StreamSink};
 use super::{Fences, Sink, SinkContext, SinkFactory};
+use crate::actor::Tenure;
 use crate::config::unknown;
 use crate::error::{Error, Result};
 
@@ -16,15 +17,19 @@ pub(crate) struct Sinks {
     pub streams: DashMap<String, Arc<StreamSink>>,
     /// By changefeed incarnation.
     pub fences: DashMap<String, Arc<Fences>>,
+    tenure: Tenure,
 }
 
 impl Sinks {
-    pub fn new(factories: BTreeMap<String, Arc<dyn SinkFactory>>) -> Self {
-        Self { factories, streams: DashMap::new(), fences: DashMap::new() }
+    pub fn new(factories: BTreeMap<String, Arc<dyn SinkFactory>>, tenure: Tenure) -> Self {
+        Self { factories, streams: DashMap::new(), fences: DashMap::new(), tenure }
     }
 
     pub fn fences(&self, context: &SinkContext) -> Arc<Fences> {
-        self.fences.entry(context.incarnation.clone()).or_default().clone()
+        self.fences
+            .entry(context.incarnation.clone())
+            .or_insert_with(|| Arc::new(Fences::new(self.tenure.clone())))
+            .clone()
     }
 
     pub fn make(&self, context: &SinkContext) -> Result<Arc<dyn Sink>> {

@@ -181,12 +181,15 @@ pub struct SourceContext {
     pub owner: String,
     /// If false, the runtime stores nothing, and the source must hold no history once the process is gone.
     pub durable: bool,
+    /// Where replicas take turns, it rises with each takeover, and what the same owner still has open from a lower term
+    /// may be ended. Otherwise it is 0.
+    pub term: u32,
 }
 
 impl SourceContext {
     /// A context, for driving a source without a runtime.
     pub fn new(uri: Uri, owner: impl Into<String>, durable: bool) -> Self {
-        Self { uri, owner: owner.into(), durable }
+        Self { uri, owner: owner.into(), durable, term: 0 }
     }
 }
 

@@ -12,12 +12,16 @@ pub(crate) struct Sources {
     /// The data directory's id.
     pub owner: String,
     pub durable: bool,
+    pub term: u32,
 }
 
 impl Sources {
     pub fn make(&self, uri: &Uri) -> Result<Arc<dyn Source>> {
         match self.factories.get(uri.scheme()) {
-            Some(factory) => factory.source(&SourceContext::new(uri.clone(), &self.owner, self.durable)),
+            Some(factory) => factory.source(&SourceContext {
+                term: self.term,
+                ..SourceContext::new(uri.clone(), &self.owner, self.durable)
+            }),
             None => {
                 Err(unknown("source scheme", uri.scheme(), &Vec::from_iter(self.factories.keys().map(String::as_str))))
             }

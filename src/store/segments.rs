@@ -21,7 +21,7 @@ pub(crate) enum Medium {
     /// Named files in a folder.
     Folder(PathBuf),
     /// Files with no name, which vanish even if the process is killed.
-    Unnamed,
+    Unnamed(PathBuf),
     /// No files, for a simulation.
     #[cfg_attr(not(feature = "testkit"), allow(dead_code))]
     Memory,
@@ -146,7 +146,7 @@ impl Disk {
                 let path = folder.join(format!("{number:010}.segment"));
                 (Box::new(File::create_new(&path)?), Some(path))
             }
-            Medium::Unnamed => (Box::new(tempfile::tempfile()?), None),
+            Medium::Unnamed(folder) => (Box::new(tempfile::tempfile_in(folder)?), None),
             Medium::Memory => (Box::new(Cursor::new(Vec::new())), None),
         };
         Ok(SegmentFile { storage, path, length: 0, permit: Permit::default() })

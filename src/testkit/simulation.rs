@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use crate::actor::{Actors, Blocking, Clock, Env, Fate, Sent};
 use crate::control::VolatileMetadata;
 use crate::error::Result;
-use crate::runtime::{Builder, Cast, Runtime, Stage, Thread};
+use crate::runtime::{Builder, Cast, Runtime, Stage, Thread, Wings};
 use crate::source::MemorySource;
 use crate::store::Medium;
 
@@ -75,13 +75,15 @@ impl Simulation {
             env: Env::new(clock, transport, self.random.lock().fork()),
             id: "0".repeat(12),
             durable: true,
+            tenure: Default::default(),
             metadata: Arc::new(VolatileMetadata),
             medium: Box::new(|_| Medium::Memory),
             thread: Box::new(|| Thread { handle: Arbiter::current(), own: false }),
             io: |_| Ok(Blocking::default()),
         };
-        let (cast, runtime, closed) = Cast::assemble(builder, stage)?;
-        actix::spawn(async move { closed.send_replace(Some(cast.perform().await)) });
+        let (runtime, wings) = Wings::new(stage.id.clone(), clock);
+        let cast = Cast::assemble(builder, stage, wings.clone())?;
+        actix::spawn(async move { wings.close(cast.perform().await.unwrap_or(Ok(()))) });
         runtime.ready().await
     }
 

@@ -15,6 +15,7 @@ mod operating;
 mod outages;
 mod postgres;
 mod recovery;
+mod replicas;
 mod runtime;
 mod scenarios;
 mod schemas;

@@ -63,7 +63,7 @@ pub fn source(context: &SourceContext) -> Result<Postgres> {
     if owner.len() != 12 || !owner.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f')) {
         return Err(Error::config(format!("{owner:?} is no owner id"), "give 12 hexadecimal digits in lower case"));
     }
-    let server = Arc::new(Server::new(Settings::parse(&context.uri, PARAMETERS)?, owner.clone(), context.durable));
+    let server = Arc::new(Server::new(Settings::parse(&context.uri, PARAMETERS)?, context));
     Ok(Postgres { slot: Slot::new(server.clone()), server })
 }
 

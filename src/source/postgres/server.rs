@@ -11,9 +11,10 @@ use postgres_protocol::escape::{escape_identifier, escape_literal};
 use super::partition::Lineage;
 use crate::change::Watermark;
 use crate::client::postgres::connect::{Purpose, connect};
-use crate::client::postgres::fault::{Outcome, Step, garbled};
+use crate::client::postgres::fault::{Outcome, Step, garbled, state};
 use crate::client::postgres::settings::Settings;
 use crate::client::postgres::wire::Connection;
+use crate::source::SourceContext;
 
 pub const PREFIX: &str = "tidemill_";
 /// One for the audit, and one for whatever else runs beside it.
@@ -28,6 +29,7 @@ pub struct Server {
     pub settings: Arc<Settings>,
     pub owner: String,
     pub durable: bool,
+    term: u32,
     pub lineage: Mutex<Lineage>,
     kept: Mutex<Vec<Connection>>,
 }
@@ -38,8 +40,9 @@ pub fn owner_lock(owner: &str) -> String {
 }
 
 impl Server {
-    pub fn new(settings: Settings, owner: String, durable: bool) -> Self {
-        Self { settings: Arc::new(settings), owner, durable, lineage: Mutex::default(), kept: Mutex::default() }
+    pub fn new(settings: Settings, context: &SourceContext) -> Self {
+        let (owner, &SourceContext { durable, term, .. }) = (context.owner.clone(), context);
+        Self { settings: Arc::new(settings), owner, durable, term, lineage: Mutex::default(), kept: Mutex::default() }
     }
 
     pub async fn connect(&self, purpose: Purpose) -> Outcome<Connection> {
@@ -47,7 +50,26 @@ impl Server {
         connection
             .execute(Step::Query, &format!("SELECT pg_advisory_lock_shared({})", owner_lock(&self.owner)))
             .await?;
+        if self.term > 0 {
+            self.succeed(&mut connection).await?;
+        }
         Ok(connection)
+    }
+
+    /// Marks the connection with its term, and ends those of earlier terms. A replica that is frozen or cut off would
+    /// otherwise keep the slot until the server gives up on it.
+    async fn succeed(&self, connection: &mut Connection) -> Outcome<()> {
+        let (class, term) = (format!("({} & 2147483647)::int4", owner_lock(&self.owner)), self.term);
+        let statement = format!(
+            "SELECT pg_advisory_lock_shared({class}, {term});
+             SELECT pg_terminate_backend(pid) FROM pg_locks
+             WHERE locktype = 'advisory' AND objsubid = 2 AND classid = {class}::oid AND objid < {term}"
+        );
+        match connection.execute(Step::Query, &statement).await {
+            // They are another role's, from before the credentials changed.
+            Err(fault) if fault.is(state::NO_PRIVILEGE) => Ok(()),
+            outcome => outcome.map(drop),
+        }
     }
 
     /// A connection for SQL: a kept one that is still alive, or a new one.

@@ -101,9 +101,18 @@ impl Process {
         kib.parse::<u64>().unwrap() << 10
     }
 
-    pub async fn signal(self, signal: i32) -> Ended {
+    /// The whole lines that it has written to standard output so far.
+    pub fn stdout(&self) -> String {
+        self.output[0].lock().clone()
+    }
+
+    pub fn send(&self, signal: i32) {
         // SAFETY: it takes no pointer, and the id is that of a child which has not been waited for.
         unsafe { libc::kill(self.child.id().unwrap().cast_signed(), signal) };
+    }
+
+    pub async fn signal(self, signal: i32) -> Ended {
+        self.send(signal);
         self.wait().await
     }
 
