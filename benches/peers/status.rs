@@ -109,7 +109,7 @@ pub fn measure(server: &Server, options: &Options) -> Result {
     load.kill()?;
     load.wait()?;
 
-    report::heading(server, &format!("Status calls with {tables} tables, under load"), rows, 1)?;
+    report::heading(server, &format!("Status calls with {tables} tables"), rows, 1)?;
     let rate = rows as f64 / took.as_secs_f64();
     println!("{} calls to each route in {took:.0?}, while {rate:.0} rows/s were delivered.\n", routes[0].1.len());
     let percentile = |times: &Vec<_>, percent| report::percentile_ms(times.clone(), percent);

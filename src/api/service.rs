@@ -13,10 +13,10 @@ use utoipa_axum::routes;
 
 use super::failure::Reply;
 use super::input::Nothing;
-use crate::actor::within;
+use crate::error::{Error, ErrorKind};
 use crate::runtime::Runtime;
 
-const HEALTH_LIMIT: Duration = Duration::from_secs(5);
+const HEALTH_LIMIT: Duration = Duration::from_secs(10);
 
 pub(super) fn routes() -> OpenApiRouter<Runtime> {
     OpenApiRouter::new().routes(routes!(server_status)).routes(routes!(health)).routes(routes!(metrics))
@@ -52,10 +52,15 @@ async fn server_status(State(runtime): State<Runtime>) -> Json<ServerStatus> {
     })
 }
 
-/// Succeeds if the control plane answers or this replica stands by, whatever the state of the changefeeds.
+/// Succeeds if the control plane runs or this replica stands by, whatever the state of the changefeeds.
 #[utoipa::path(get, path = "/api/v2/health", tag = "server", responses((status = 200, body = Nothing)))]
 async fn health(State(runtime): State<Runtime>) -> Reply<Nothing> {
-    within(HEALTH_LIMIT, "coordinator", runtime.ready()).await?;
+    if runtime.check_active().is_ok() && runtime.board().silence() > HEALTH_LIMIT {
+        let cause = format!("the control plane has not run for {HEALTH_LIMIT:?}");
+        return Err(
+            Error::new(ErrorKind::Unavailable, cause, "see the log, and restart the process if it stays so").into()
+        );
+    }
     Ok(Json(Nothing {}))
 }
 

@@ -65,7 +65,8 @@ pub async fn run(args: Args) -> Result<()> {
     changefeed = given(changefeed, args.bounds.start_position, Changefeed::start_position);
     changefeed = given(changefeed, args.bounds.target_position, Changefeed::target_position);
 
-    let builder = args.nodes.builder(args.data_dir.as_deref())?.resume_stored(false);
+    // What the last active replica ran must go on.
+    let builder = args.nodes.builder(args.data_dir.as_deref())?.resume_stored(args.nodes.has_replicas());
     let builder = if ephemeral { builder.ephemeral() } else { builder };
     let listener = args.addr.as_deref().map(|address| args.listen.bind(address)).transpose()?;
 
@@ -75,7 +76,9 @@ pub async fn run(args: Args) -> Result<()> {
     serving.iter().for_each(|url| say(format_args!("dashboard, API and metrics at {url}")));
     let mut started = false;
     let work = async {
-        runtime.check_active().unwrap_or_else(|standby| say(standby.cause()));
+        runtime.check_active().unwrap_or_else(|standby| {
+            say(format_args!("{}; to work beside it, give another --cluster-name", standby.cause()))
+        });
         runtime.activated().await?;
         runtime.create(changefeed).await?;
         started = true;
@@ -107,14 +110,12 @@ pub async fn run(args: Args) -> Result<()> {
     }
     let stopped = signals.shut_down(&runtime).await;
     if let Some(status) = runtime.status(id).filter(|_| started) {
-        if !ephemeral && source.scheme().starts_with("postgres") {
-            let data_dir = args.data_dir.unwrap_or_else(|| args::DATA_DIR.into());
-            let stored = if args.nodes.has_replicas() {
-                "this cluster's rows in the metadata database".into()
-            } else {
-                data_dir.to_string_lossy()
-            };
-            tell_what_remains(&source, runtime.id(), &stored).await;
+        if args.nodes.has_replicas() {
+            say(format_args!(
+                "the source keeps its log for the next replica, until a server's `tidemill changefeed remove -c {id}`"
+            ));
+        } else if !ephemeral && source.scheme().starts_with("postgres") {
+            tell_what_remains(&source, runtime.id(), args.data_dir.as_deref().unwrap_or(args::DATA_DIR.as_ref())).await;
         }
         say(format_args!("{} changes delivered; checkpoint {}", status.changes_delivered, status.checkpoint));
     }

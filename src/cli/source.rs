@@ -1,5 +1,6 @@
 //! `tidemill source`: what Tidemill has left on a source, found without a data directory.
 
+use std::path::Path;
 use std::time::Duration;
 
 use bytesize::ByteSize;
@@ -78,7 +79,7 @@ fn table(leftovers: &[Leftover]) -> String {
 }
 
 /// Says what a durable run leaves on its source, and how to remove that.
-pub async fn tell_what_remains(source: &Uri, owner: &str, stored: &str) {
+pub async fn tell_what_remains(source: &Uri, owner: &str, data_dir: &Path) {
     let remains = match tokio::time::timeout(FAREWELL_LIMIT, postgres::leftovers(source, Some(owner))).await {
         Ok(Ok(found)) if found.is_empty() => return,
         Ok(Ok(found)) => names(&found),
@@ -86,7 +87,8 @@ pub async fn tell_what_remains(source: &Uri, owner: &str, stored: &str) {
     };
     say(format_args!(
         "left on the source, so that the next run can resume: {remains}\n  \
-         The source keeps its log for them, without limit. To stop for good, delete {stored} and run:\n  \
+         The source keeps its log for them, without limit. To stop for good, delete {} and run:\n  \
          tidemill source cleanup --source-uri '{source}' --owner {owner}",
+        data_dir.display(),
     ));
 }

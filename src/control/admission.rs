@@ -18,7 +18,7 @@ use super::sources::SourceState;
 use crate::actor::within;
 use crate::advice::{self, Advice, Severity};
 use crate::change::{Position, TableId, Watermark};
-use crate::config::{Definition, Newcomers, Request};
+use crate::config::{Definition, Newcomers, Request, list};
 use crate::error::{Class, Error, ErrorKind, Result};
 use crate::protocol::{CALL_LIMIT, CopyOrder, Emptiness, FIRST_ORDINAL};
 use crate::source::{self, CopyRequest, SchemaChanges, Source, TableCopy};
@@ -187,6 +187,11 @@ impl Hub {
         }
         self.take_baselines(&*source, &mut tables).await?;
         let stored = stored.as_deref();
+        let had = stored.filter(|it| it.definition.filter != definition.filter).into_iter().flat_map(|it| &it.tables);
+        let left = Vec::from_iter(had.map(|it| &it.name).filter(|name| !definition.filter.matches(name)));
+        if !left.is_empty() {
+            tracing::warn!(changefeed = definition.id, "its new table filter leaves out {}", list(left.iter()));
+        }
         let record = ChangefeedRecord {
             incarnation,
             definition: definition.clone(),

@@ -13,7 +13,7 @@ use tokio::sync::{Notify, broadcast};
 use super::catalog::ChangefeedRecord;
 use super::history::{Series, Tallies};
 use super::{ControlEvent, ControlEventKind, ControlEvents, Fault, Response, Status};
-use crate::actor::Clock;
+use crate::actor::{Clock, Time};
 use crate::change::{SpanId, TableName};
 use crate::error::Error;
 use crate::protocol::{MoveId, MoveStatus, NodeId, NodeStatus};
@@ -43,6 +43,8 @@ pub(crate) struct Board {
     pub(super) records: DashMap<String, Arc<ChangefeedRecord>>,
     pub(super) series: DashMap<String, Series>,
     pub(super) tallies: Mutex<Tallies>,
+    /// When the Coordinator last ticked.
+    pulse: Mutex<Time>,
     decisions: Mutex<VecDeque<Arc<ControlEvent>>>,
     /// The Scheduler keeps one for each member.
     pub nodes: DashMap<NodeId, NodeStatus>,
@@ -66,12 +68,36 @@ struct Moves {
 impl Board {
     pub fn new(clock: Clock) -> Self {
         let (changefeeds, records, series, tallies, decisions, nodes, spans, faults, moves, moved) = Default::default();
-        let events = broadcast::Sender::new(HISTORY);
-        Self { changefeeds, records, series, tallies, decisions, nodes, spans, faults, moves, moved, events, clock }
+        let (events, pulse) = (broadcast::Sender::new(HISTORY), Mutex::new(clock.now()));
+        Self {
+            pulse,
+            changefeeds,
+            records,
+            series,
+            tallies,
+            decisions,
+            nodes,
+            spans,
+            faults,
+            moves,
+            moved,
+            events,
+            clock,
+        }
     }
 
     pub fn now(&self) -> SystemTime {
         self.clock.calendar(self.clock.now())
+    }
+
+    pub(super) fn beat(&self) {
+        *self.pulse.lock() = self.clock.now();
+    }
+
+    /// For how long the Coordinator has not ticked.
+    #[cfg(feature = "http")]
+    pub fn silence(&self) -> std::time::Duration {
+        self.clock.now().saturating_sub(*self.pulse.lock())
     }
 
     /// Forgets a changefeed that is removed.

@@ -217,10 +217,12 @@ impl Role for Coordinator {
         self.hub.tend_parked();
         self.hub.count_silence();
         self.hub.services().board.sample();
+        self.hub.services().board.beat();
     }
 
     fn start(&mut self, cx: &mut Cx<'_, Self>) {
         self.hub.tell_members();
+        self.hub.services().board.beat();
         let (hub, Some(mut queued)) = (self.hub.clone(), self.procedures.take()) else { return };
         let work = async move {
             // Requests wait in the queue until the stored changefeeds are back.

@@ -129,6 +129,9 @@ async fn a_frozen_process_is_replaced_and_stands_by_when_it_wakes() {
     assert!(http::get(&format!("{second_url}metrics")).await.text.contains("tidemill_active 0"));
     arrives().await;
 
+    let extra = json!({"changefeed_id": "extra", "source_uri": from, "sink_uri": "blackhole://"}).to_string();
+    http::send(http::request("POST", &format!("{first_url}api/v2/changefeeds"), &[], &extra)).await.ok();
+
     first.send(libc::SIGSTOP);
     let frozen = Instant::now();
     let second = second.ready().await;
@@ -136,6 +139,7 @@ async fn a_frozen_process_is_replaced_and_stands_by_when_it_wakes() {
     println!("takeover after {:.1?}", frozen.elapsed());
     // The server itself would end the frozen process's walsender only after a minute.
     assert!(frozen.elapsed() < Duration::from_secs(45));
+    assert_ne!(http::get(&format!("{second_url}api/v2/changefeeds/extra")).await.ok()["state"], "stopped");
     first.send(libc::SIGCONT);
     eventually("it stands by", async || (!is_active(&first_url).await).then_some(())).await;
     arrives().await;

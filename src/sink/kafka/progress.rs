@@ -174,7 +174,11 @@ impl Reader {
                 moved = Instant::now();
             } else if moved.elapsed() >= self.cluster.settings.lookup_timeout {
                 let action = format!("read past the open transactions of topic {}", self.topic);
-                return Err(self.cluster.failed(&action, Code::OperationTimedOut));
+                let error = self.cluster.failed(&action, Code::OperationTimedOut);
+                // No fence ends one whose marker the broker has lost.
+                let remedy = "check the brokers; if they are well, look for a hanging transaction with \
+                              `kafka-transactions.sh find-hanging`, and abort it";
+                return Err(crate::Error::new(error.kind(), error.cause(), remedy));
             }
         }
         Ok(&self.facts)

@@ -88,6 +88,11 @@ fn a_failing_sink_is_named_with_its_span_its_node_and_since_when() {
         assert_eq!(api.get("changefeeds/a").await["blocked_by"], Value::Null);
         runtime.pause("a").await.unwrap();
         assert_explains(&runtime, "a", &["is paused"], "changefeed resume -c a");
+
+        api.get("health").await;
+        runtime.shutdown().await.unwrap();
+        sleep(11 * SECOND).await;
+        api.send("GET health", &[], "").await.assert_refused(500, "Unavailable", "has not run");
     });
 }
 
