@@ -308,7 +308,7 @@ async fn mistakes_are_refused_with_the_cause_and_the_fix() {
         assert!(!format!("{refused:?}").contains("hunter2"));
         assert_refused(refused, ErrorKind::Config, words);
     }
-    assert_refused(runtime.remove("nope").await, ErrorKind::Config, "use one of feed");
+    assert_refused(runtime.remove("nope").await, ErrorKind::UnknownChangefeed, "use one of feed");
     assert_eq!(runtime.changefeeds().iter().map(|status| status.state).collect::<Vec<_>>(), [State::Normal]);
     assert_refused(Runtime::builder().start().await, ErrorKind::Config, ".data_dir(");
     assert_refused(Runtime::builder().ephemeral().nodes(0).start().await, ErrorKind::Config, "0 nodes");

@@ -15,6 +15,7 @@ struct World {
     sink: Recorder,
     runtime: Runtime,
     api: Mounted,
+    folder: tempfile::TempDir,
 }
 
 fn order(id: &str) -> Value {
@@ -29,14 +30,15 @@ fn with(mut order: Value, key: &str, value: Value) -> Value {
 impl World {
     async fn new(tables: usize) -> Self {
         let (tables, sink) = (Tables::new(MemorySource::new(), tables), Recorder::default());
-        let runtime = sink.register(tables.builder(), "record").0.ephemeral().start().await.unwrap();
-        Self { tables, sink, api: Mounted::on(&runtime), runtime }
+        let folder = tempfile::tempdir().unwrap();
+        let runtime = sink.register(tables.builder(), "record").0.data_dir(folder.path()).start().await.unwrap();
+        Self { tables, sink, api: Mounted::on(&runtime), runtime, folder }
     }
 }
 
 #[tokio::test]
 async fn a_script_for_ticdc_carries_over() {
-    let World { mut tables, sink, api, .. } = World::new(2).await;
+    let World { mut tables, sink, api, folder: _folder, .. } = World::new(2).await;
     assert_eq!((api.get("health").await, &api.get("status").await["pid"]), (json!({}), &json!(std::process::id())));
     let config = json!({
         "case_sensitive": true, "mounter": {"worker_num": 16}, "sync_point_interval": 600_000_000_000_u64, "consistent": null,
@@ -95,7 +97,7 @@ async fn a_script_for_ticdc_carries_over() {
 
 #[tokio::test]
 async fn bad_input_is_refused_and_changes_nothing() {
-    let World { api, runtime, mut tables, .. } = World::new(2).await;
+    let World { api, runtime, mut tables, folder: _folder, .. } = World::new(2).await;
     tables.write([0], 1);
     api.call("POST changefeeds", order("a")).await.ok();
     let (before, secret) = (runtime.describe("a"), "postgres://app:hunter2 \"x@db/shop");
@@ -161,7 +163,7 @@ async fn bad_input_is_refused_and_changes_nothing() {
 
 #[tokio::test]
 async fn an_update_keeps_the_tables_and_the_secrets_that_it_does_not_name() {
-    let World { api, runtime, .. } = World::new(3).await;
+    let World { api, runtime, folder, .. } = World::new(3).await;
     let settings = "[sink.kafka-config]\nsasl-password = 'hunter2'";
     let changefeed =
         Changefeed::new("a", "memory://app:hunter2@").sink("record://").tables(["app.t1"]).settings(settings);
@@ -175,6 +177,8 @@ async fn an_update_keeps_the_tables_and_the_secrets_that_it_does_not_name() {
         json!([detail["state"], detail["config"], detail["catch_up_rate"]]),
         json!(["normal", shown["config"], null])
     );
+    let stored = std::fs::read_to_string(folder.path().join("metadata/changefeed-1.json")).unwrap();
+    assert!(stored.contains("hunter2") && !stored.contains("***") && !stored.contains("%2A"), "{stored}");
     let refusal = runtime.update("a", |it| it.source("memory://app:hunter2@?x=1")).await.unwrap_err();
     assert!(refusal.cause().contains("parameter"), "{refusal}");
     let patch = json!({"replica_config": {"sink": {"ordering": "key", "kafka_config": null}}});
@@ -191,7 +195,7 @@ async fn an_update_keeps_the_tables_and_the_secrets_that_it_does_not_name() {
 async fn lists_are_paged_and_no_metric_grows_with_the_tables() {
     let mut series = Vec::new();
     for count in [3, 1200] {
-        let World { tables, api, .. } = World::new(count - 1).await;
+        let World { tables, api, folder: _folder, .. } = World::new(count - 1).await;
         tables.source.create_table("app", "\"}\n<b>", [Column::key("id", Type::Int64)]).unwrap();
         api.call("POST changefeeds", with(order("a"), "config_toml", json!("sink.ordering = 'table'"))).await.ok();
         eventually("all spans are placed", async || {
