@@ -7,7 +7,7 @@ use tidemill::testkit::Simulation;
 use tidemill::{
     Batch, Changefeed, Error, ErrorKind, NodeId, Op, Result, Runtime, Sink, SinkContext, Snapshot, Stage, async_trait,
 };
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
 use super::{Mounted, column};
 use crate::support::memory::{Mood, Recorder, Tables};
@@ -198,14 +198,15 @@ fn a_skip_passes_the_named_change_and_no_other() {
         runtime.create(Changefeed::new("-a", "memory://").sink("picky://").snapshot(Snapshot::Never)).await.unwrap();
         tables.write([0, 1, 0, 1, 0, 0, 0], 1);
         for _ in 0..2 {
-            let version = runtime.ended("-a").await.unwrap_err().change().unwrap().version;
+            let version =
+                timeout(60 * SECOND, runtime.ended("-a")).await.unwrap().unwrap_err().change().unwrap().version;
             let skip = format!("tidemill changefeed skip '-c=-a' --change {version}");
             assert_explains(&runtime, "-a", &["it will not do", "mend the target", &skip], "changefeed resume '-c=-a'");
             let neighbour = tidemill::Version { ordinal: version.ordinal + 1, ..version };
             assert!(runtime.skip("-a", neighbour).await.unwrap_err().cause().contains(&version.to_string()));
             runtime.skip("-a", version.to_string().parse().unwrap()).await.unwrap();
         }
-        runtime.caught_up("-a").await.unwrap();
+        timeout(60 * SECOND, runtime.caught_up("-a")).await.unwrap().unwrap();
         let rows = Vec::from_iter(rows.try_iter().map(|(table, id)| format!("{table}:{id}")));
         assert_eq!(rows, ["t0:0", "t1:0", "t1:1", "t0:2", "t0:4"]);
         let skipped = runtime.describe("-a").unwrap().skipped;
